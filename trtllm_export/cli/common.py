@@ -1,0 +1,122 @@
+"""Options and output that commands share."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any, TypeVar, get_args
+
+import click
+
+from trtllm_export.errors import ExportError, format_bytes
+from trtllm_export.options import DtypeName, Format, Progress, Quantization
+from trtllm_export.storage.documents import parse_yaml
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+POSITIVE = click.IntRange(min=1)
+
+
+def option_group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def _parse_overrides(ctx: click.Context, param: click.Parameter, settings: tuple[str, ...]) -> dict[str, Any] | None:
+    overrides = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not equals or not name.strip():
+            raise click.BadParameter(f"{setting!r} is not FIELD=VALUE")
+        try:
+            overrides[name.strip()] = parse_yaml(value, repr(value))
+        except ExportError as error:
+            raise click.BadParameter(str(error)) from error
+    return overrides or None
+
+
+def parse_ranks(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    ranks: set[int] = set()
+    for part in text.split(","):
+        bounds = re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part)
+        if not bounds or int(bounds[1]) > int(bounds[2] or bounds[1]):
+            raise click.BadParameter(f"{text!r} is not a list such as 0-3,8")
+        ranks.update(range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1))
+    return sorted(ranks)
+
+
+# These arrive as the keyword arguments of options.SourceOptions.
+source_options = option_group(
+    click.option("--tokenizer", metavar="PATH", help="A tokenizer file, folder or hub name, in place of the source's."),
+    click.option("--no-tokenizer", is_flag=True, help="Go without a tokenizer, keeping every embedding row."),
+    click.option("--lora", metavar="ADAPTER", help="A NeMo LoRA adapter to merge into the weights."),
+    click.option(
+        "--set",
+        "overrides",
+        metavar="FIELD=VALUE",
+        multiple=True,
+        callback=_parse_overrides,
+        help="Replace a field of the source's config. The value is YAML.",
+    ),
+    click.option("--sliding-window", type=POSITIVE, metavar="N", help="Tokens that a windowed layer sees."),
+    click.option("--context-length", type=POSITIVE, metavar="N", help="The longest sequence that the model takes."),
+    click.option("--model-map", metavar="FILE", help="Your own mapping table, tried before the built-in ones."),
+)
+
+format_option = click.option(
+    "--format", type=click.Choice(get_args(Format)), default="trtllm", show_default=True, help="What to write."
+)
+
+# These, with format_option, arrive as the keyword arguments of options.TargetOptions.
+target_options = option_group(
+    click.option("--dtype", type=click.Choice(get_args(DtypeName)), help="By default, the source's."),
+    click.option("--tp", type=POSITIVE, metavar="N", default=1, help="Tensor-parallel ranks."),
+    click.option("--pp", type=POSITIVE, metavar="N", default=1, help="Pipeline stages."),
+    click.option("--ep", type=POSITIVE, metavar="N", default=1, help="Expert-parallel groups among the --tp ranks."),
+    click.option("--parallel-embedding", is_flag=True, help="Split the embedding across ranks instead of copying it."),
+    click.option("--quantize", type=click.Choice(get_args(Quantization)), help="FP8, or weight-only INT8 or INT4."),
+    click.option("--kv-cache", type=click.Choice(["fp8"]), help="Quantise the KV cache."),
+    click.option("--calibration", metavar="FILE", help="Text or JSON Lines from which to measure FP8 scales."),
+)
+
+device_option = click.option("--device", default="cpu", show_default=True, help="The torch device that runs the model.")
+
+
+def echo_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        click.echo(f"note: {note}", err=True)
+
+
+@contextmanager
+def progress_display(action: str) -> Iterator[Progress]:
+    """A bar in bytes on a terminal; elsewhere a plain line every few seconds."""
+    if not sys.stderr.isatty():
+        yield _plain_progress(action)
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=action, unit="B", unit_scale=True, leave=False, delay=0.2) as bar:
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield advance
+
+
+def _plain_progress(action: str, interval: float = 5.0) -> Progress:
+    started = shown = 0.0
+
+    def report(done: int, total: int) -> None:
+        nonlocal started, shown
+        now = time.monotonic()
+        if not done or not started:
+            started = shown = now
+            click.echo(f"{action}: {format_bytes(total)}", err=True)
+        elif now - shown >= interval:
+            shown, left = now, (now - started) * (total - done) / done
+            click.echo(f"{action}: {format_bytes(done)} of {format_bytes(total)}, {left:.0f} s left", err=True)
+
+    return report

@@ -1,0 +1,43 @@
+"""The options that say how to read a source and what to write, each defined once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+
+PathArg = str | PathLike[str]
+Format = Literal["trtllm", "hf", "nemo"]
+DtypeName = Literal["bfloat16", "float16", "float32"]
+Quantization = Literal["fp8", "int8", "int4"]
+Progress = Callable[[int, int], None]  # bytes done, bytes in all
+
+
+class SourceOptions(TypedDict, total=False):
+    """Keyword arguments of every function that opens a source."""
+
+    tokenizer: PathArg | None
+    no_tokenizer: bool
+    lora: PathArg | None
+    overrides: Mapping[str, Any] | None  # --set
+    sliding_window: int | None
+    context_length: int | None
+    model_map: PathArg | None
+
+
+class TargetOptions(TypedDict, total=False):
+    """Keyword arguments that decide the bytes of an export."""
+
+    format: Format
+    dtype: DtypeName | None
+    tp: int
+    pp: int
+    ep: int
+    parallel_embedding: bool
+    quantize: Quantization | None
+    kv_cache: Literal["fp8"] | None
+    calibration: PathArg | None
+
+
+class ConvertOptions(SourceOptions, TargetOptions, total=False):
+    device: str  # for calibration
+    ranks: Sequence[int] | None
+    ray: str | None

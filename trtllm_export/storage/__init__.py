@@ -1,0 +1,1 @@
+"""Bytes on disk to lazy tensors. Nothing here knows a model."""

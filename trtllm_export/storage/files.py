@@ -1,0 +1,118 @@
+"""Files and folders that read alike whether they lie on disk or inside an archive."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trtllm_export.errors import ExportError, damaged
+from trtllm_export.limits import check_limit
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A range of bytes in a real file."""
+
+    label: str  # for messages
+    path: str
+    offset: int
+    size: int
+    owner: object = field(default=None, compare=False, repr=False)  # keeps a scratch file open
+
+    def __str__(self) -> str:
+        return self.label
+
+    @staticmethod
+    def at(path: Path) -> File:
+        return File(str(path), os.path.abspath(path), 0, path.stat().st_size)
+
+    def part(self, start: int, size: int) -> File:
+        if start < 0 or size < 0 or start + size > self.size:
+            self.refuse_lfs_pointer()
+            raise damaged(self, f"It is truncated: bytes {start:,} to {start + size:,} are needed, of {self.size:,}")
+        return File(self.label, self.path, self.offset + start, size, self.owner)
+
+    def peek(self, size: int) -> bytes:
+        """Up to `size` bytes from the start."""
+        wanted = min(size, self.size)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            data = os.pread(descriptor, wanted, self.offset)
+        finally:
+            os.close(descriptor)
+        if len(data) < wanted:
+            raise damaged(self, "It was truncated while being read")
+        return data
+
+    def read(self, limit: int) -> bytes:
+        """The whole file, which must not be larger than `limit`."""
+        check_limit(self, self.size, limit, "bytes")
+        self.refuse_lfs_pointer()
+        return self.peek(self.size)
+
+    def refuse_lfs_pointer(self) -> None:
+        if self.size < 1024 and self.peek(len(LFS_POINTER)) == LFS_POINTER:
+            raise ExportError(
+                f"{self} is a Git LFS pointer, not the file itself", "Run `git lfs pull` in its repository."
+            )
+
+
+class Folder(ABC):
+    """Names are relative and use '/'. One that leads outside the folder names nothing."""
+
+    label: str
+
+    def __str__(self) -> str:
+        return self.label
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files and folders directly inside, sorted."""
+
+    @abstractmethod
+    def _file(self, parts: list[str]) -> File | None: ...
+
+    @abstractmethod
+    def _folder(self, parts: list[str]) -> Folder | None: ...
+
+    def file(self, name: str) -> File | None:
+        parts = path_parts(name)
+        return self._file(parts) if parts else None
+
+    def folder(self, name: str) -> Folder | None:
+        parts = path_parts(name)
+        return self._folder(parts) if parts else None
+
+    def require(self, name: str, advice: str = "Copy or download the checkpoint again.") -> File:
+        file = self.file(name)
+        if file is None:
+            raise ExportError(f"{self} lacks {name}", advice)
+        return file
+
+
+def path_parts(name: str) -> list[str] | None:
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    return None if name.startswith("/") or ".." in parts or "\0" in name else parts
+
+
+class DiskFolder(Folder):
+    """Symbolic links are followed: the hub's cache is made of them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.label = str(path)
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self.path))
+
+    def _file(self, parts: list[str]) -> File | None:
+        path = self.path.joinpath(*parts)
+        return File.at(path) if os.path.isfile(path) else None
+
+    def _folder(self, parts: list[str]) -> Folder | None:
+        path = self.path.joinpath(*parts)
+        return DiskFolder(path) if os.path.isdir(path) else None
