@@ -12,7 +12,7 @@ from trtllm_export import __version__
 from trtllm_export.errors import ExportError
 
 # Each lives in the module of its name, and is imported only when it runs.
-COMMANDS = ["inspect", "convert"]
+COMMANDS = ["inspect", "convert", "verify", "generate", "build", "export", "serve", "triton", "bench"]
 
 
 class _Commands(click.Group):
