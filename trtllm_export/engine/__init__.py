@@ -1,0 +1,1 @@
+"""Building, running, serving and timing engines: the only code that starts TensorRT-LLM's tools or imports it."""
