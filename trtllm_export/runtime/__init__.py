@@ -1,0 +1,1 @@
+"""Running models in torch, for `verify`, `generate` and calibration. No other package imports torch to compute."""

@@ -1,0 +1,106 @@
+"""What `verify` and `generate` ask of a model, whether the reference runtime or transformers runs it."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from trtllm_export.runtime.rounding import round_to_fp8
+from trtllm_export.runtime.stored import Stored, Tensors
+from trtllm_export.runtime.trtllm_schema import Quantization
+from trtllm_export.spec import ModelSpec
+
+# Takes each sequence's next token, and gives the logits of the one after it.
+Advance = Callable[[Tensor], Tensor]
+
+
+class Probe:
+    """Sees the values inside a layer, and may replace them. This one leaves the model as it is."""
+
+    def part(self, name: str, output: Tensor) -> Tensor:
+        """The output of a norm, of attention or of the MLP."""
+        return output
+
+    def site(self, name: str, values: Tensor, scale: float | None) -> Tensor:
+        """The input of a linear ("qkv", "dense", "fc", "proj") or of the cache ("kv"), with its FP8 scale if any."""
+        return values if scale is None else round_to_fp8(values, scale)
+
+
+class Peaks(Probe):
+    """Records the largest magnitude at each site."""
+
+    def __init__(self) -> None:
+        self.peaks: dict[str, float] = {}
+
+    def site(self, name: str, values: Tensor, scale: float | None) -> Tensor:
+        self.record(name, values)
+        return values
+
+    def record(self, name: str, values: Tensor) -> None:
+        if values.numel():
+            peak = values.abs().max().nan_to_num(torch.inf, torch.inf).item()
+            self.peaks[name] = max(self.peaks.get(name, 0.0), peak)
+
+
+class Layer(Protocol):
+    @property
+    def router(self) -> Tensor | None: ...
+
+    def __call__(self, hidden: Tensor, step: Any, probe: Probe) -> Tensor: ...
+
+    def weight_energy(self) -> dict[str, float]:
+        """The sum of squared weights behind each site: the same in any layout."""
+
+
+class Stack(Protocol):
+    """A stack of layers that is run a piece at a time, in float32."""
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+    @property
+    def windows(self) -> tuple[int | None, ...]: ...
+
+    @property
+    def quantization(self) -> Quantization: ...
+
+    @property
+    def files(self) -> list[Tensors]: ...
+
+    def token_table(self) -> Stored: ...
+
+    def begin(self, ids: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Any]:
+        """The embedded tokens, and the `step` that layers take with them. `memory` is an encoder's output."""
+
+    def layer(self, index: int, rounded: bool = True) -> Layer:
+        """Without `rounded`, weights that the build would quantise stay as they are stored."""
+
+    def final_norm(self, hidden: Tensor) -> Tensor: ...
+
+    def logits(self, normed: Tensor, tokens: slice) -> Tensor: ...
+
+
+class Runner(Protocol):
+    """A whole model in memory."""
+
+    @property
+    def vocab(self) -> int: ...
+
+    @property
+    def context(self) -> int: ...
+
+    def start(self, prompts: list[list[int]]) -> tuple[Tensor, Advance]:
+        """The logits of each prompt's next token, and the way on from there."""
+
+
+def padded_left(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids and positions. Padding has the position -1."""
+    width = max(map(len, prompts))
+    ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    positions = [[-1] * (width - len(prompt)) + list(range(len(prompt))) for prompt in prompts]
+    return torch.tensor(ids, device=device), torch.tensor(positions, device=device)
+
+
+def soft_cap(values: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(values / cap) * cap if cap else values

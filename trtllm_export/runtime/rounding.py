@@ -1,0 +1,36 @@
+"""The rounding that a quantised engine applies, reproduced in ordinary floating point."""
+
+import torch
+from torch import Tensor
+
+from trtllm_export.runtime.stored import FP8
+
+FP8_MAX = torch.finfo(FP8).max
+WEIGHT_BITS = {"W8A16": 8, "W4A16": 4}
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
+
+
+def round_to_fp8(values: Tensor, scale: Tensor | float) -> Tensor:
+    """What is left of values that were stored as `value / scale`, saturating."""
+    stored = (values.float() / scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+    return (_widened(stored) * scale).to(values.dtype)
+
+
+def from_fp8(stored: Tensor, scale: Tensor | float, shared_scale: float | None = None) -> Tensor:
+    """The real values of FP8 weights. Matrices that the engine fuses are rounded again to the scale that they share."""
+    values = _widened(stored).mul_(scale)
+    return values if shared_scale is None or shared_scale == scale else round_to_fp8(values, shared_scale)
+
+
+def _widened(stored: Tensor) -> Tensor:
+    # On a CPU, a look-up is several times faster than torch's cast.
+    codes = stored.view(torch.uint8).flatten().int()
+    return _FP8_VALUES.to(stored.device).index_select(0, codes).view(stored.shape)
+
+
+def round_to_integers(weight: Tensor, bits: int, scale_dtype: torch.dtype) -> Tensor:
+    """Weight-only rounding: one symmetric scale per output channel, and halves away from zero."""
+    levels = 1 << (bits - 1)
+    scale = weight.abs().amax(-1, keepdim=True).float() / levels
+    steps = (weight.abs() / scale.clamp_min(torch.finfo().tiny)).add_(0.5).floor_().copysign_(weight)
+    return steps.clamp_(-levels, levels - 1).mul_(scale.to(scale_dtype))
