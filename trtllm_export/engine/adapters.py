@@ -1,0 +1,79 @@
+"""PEFT adapters that stay separate from the weights, so that each request can choose one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from trtllm_export.engine.config import ModelConfig, typed
+from trtllm_export.errors import ExportError, listing
+from trtllm_export.spec import Size
+from trtllm_export.storage.documents import read_json
+from trtllm_export.storage.files import DiskFolder
+
+FILES = ("adapter_config.json", "adapter_model.safetensors")
+MERGE = "Merge it into the weights instead, with `convert --lora`."
+
+# PEFT's name for each module that TensorRT-LLM can adapt, and its own.
+_ATTENTION = {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_dense"}
+_LLAMA = _ATTENTION | {"gate_proj": "mlp_h_to_4h", "up_proj": "mlp_gate", "down_proj": "mlp_4h_to_h"}
+_GPT = _ATTENTION | {"c_fc": "mlp_h_to_4h", "c_proj": "mlp_4h_to_h"}
+_PHI = {"qkv_proj": "attn_qkv", "o_proj": "attn_dense", "gate_up_proj": "mlp_h_to_4h", "down_proj": "mlp_4h_to_h"}
+MODULES = {  # by how the architecture's name begins; the first that matches counts
+    ("Mixtral", "Qwen3Moe"): _ATTENTION,
+    ("Llama", "Mistral", "Qwen", "Gemma"): _LLAMA,
+    ("GPT", "Starcoder", "Nemotron"): _GPT,
+    ("Phi3",): _PHI,
+}
+
+
+class _PeftConfig(Struct):
+    r: Size
+    lora_alpha: float
+    target_modules: list[str]
+    peft_type: str = "LORA"
+    # TensorRT-LLM would ignore these, and give wrong output.
+    use_dora: bool = False
+    bias: str = "none"
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    modules_to_save: list[str] | None = None
+
+
+def adapter_flags(adapters: Sequence[Path], model: ModelConfig) -> list[str]:
+    if not adapters:
+        return []
+    names = next((names for starts, names in MODULES.items() if model.architecture.startswith(starts)), None)
+    if names is None:
+        raise ExportError(f"an adapter cannot be attached to {model.architecture}", MERGE)
+    configs = [_read_adapter(adapter) for adapter in adapters]
+    modules = set()
+    for adapter, config in zip(adapters, configs, strict=True):
+        targets = {target.rpartition(".")[2] for target in config.target_modules}
+        if unknown := targets - set(names):
+            raise ExportError(
+                f"{adapter} adapts {listing(sorted(unknown), 'and')}, which TensorRT-LLM cannot attach",
+                f"For {model.architecture} it knows {listing(names, 'and')}.",
+                MERGE,
+            )
+        modules |= {names[target] for target in targets}
+    return [
+        *("--lora_plugin", "auto", "--lora_ckpt_source", "hf", "--lora_dir", *map(str, adapters)),
+        *("--lora_target_modules", *sorted(modules), "--max_lora_rank", str(max(config.r for config in configs))),
+    ]
+
+
+def _read_adapter(path: Path) -> _PeftConfig:
+    advice = "Expected a PEFT adapter's folder. `convert ADAPTER --format hf` makes one from a NeMo adapter."
+    file, _ = (DiskFolder(path).require(name, advice) for name in FILES)
+    config = typed(read_json(file), _PeftConfig, file)
+    unsupported = {
+        "peft_type": config.peft_type != "LORA",
+        "bias": config.bias != "none",
+        **{name: getattr(config, name) for name in ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save")},
+    }
+    if fields := [name for name, present in unsupported.items() if present]:
+        raise ExportError(
+            f"{file} sets {listing(fields, 'and')}", "Only plain LoRA can be attached. Merge it with peft instead."
+        )
+    return config
