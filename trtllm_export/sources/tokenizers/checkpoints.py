@@ -1,0 +1,135 @@
+"""Finding the tokenizer of a checkpoint. Whatever paths its config names, only its own files are read."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trtllm_export.errors import listing
+from trtllm_export.sources.tokenizers import hub
+from trtllm_export.sources.tokenizers.byte_level import TekkenVocabulary
+from trtllm_export.sources.tokenizers.folders import (
+    VOCABULARY_FILES,
+    bare_tokenizer,
+    open_hub_tokenizer,
+    open_tokenizer,
+    read_folder,
+    read_vocabulary,
+)
+from trtllm_export.sources.tokenizers.generation import (
+    clean_generation,
+    merge_generation,
+    read_generation,
+    within,
+)
+from trtllm_export.sources.tokenizers.nemo_additions import apply_additions
+from trtllm_export.sources.tokenizers.nemo_section import STOCK, Section, read_section
+from trtllm_export.sources.tokenizers.sentencepiece_model import SentencePieceVocabulary
+from trtllm_export.sources.tokenizers.tokenizer import NoTokenizer, Tokenizer
+from trtllm_export.sources.tokenizers.vocabulary import Json, Vocabulary
+from trtllm_export.sources.tokenizers.wordpiece import WordPieceVocabulary
+from trtllm_export.storage.files import File, Folder
+
+LIBRARIES = ("huggingface", "sentencepiece", "megatron", "tiktoken")
+SAVED_FOLDERS = {"nemo2": "nemo_tokenizer", "bridge": "tokenizer"}
+
+
+def find_tokenizer(
+    format: str, document: Mapping[str, Any], folder: Folder, override: str | os.PathLike[str] | None = None
+) -> Tokenizer:
+    """`document` is the whole config of a "nemo1", "lightning", "nemo2", "bridge" or "hf" source that lies in `folder`."""
+    if format == "hf":
+        tokenizer = read_folder(folder) if override is None else open_tokenizer(override)
+        if tokenizer is None:
+            raise NoTokenizer.because(folder, f"It has no {listing(VOCABULARY_FILES)}.")
+    else:
+        section = read_section(format, document, folder)
+        tokenizer = _find_stored(format, section, folder) if override is None else open_tokenizer(override)
+        apply_additions(tokenizer, section, document, folder)
+    tokenizer.defaults = merge_generation(tokenizer.defaults, stored_generation(format, document, folder))
+    return tokenizer
+
+
+def stored_generation(format: str, document: Mapping[str, Any], folder: Folder) -> Json:
+    """The generation defaults and special ids that a source stores apart from its tokenizer."""
+    generation: Json = {}
+    if format == "hf":
+        generation = read_generation(folder, document)
+    elif format in SAVED_FOLDERS:
+        config = document.get("config" if format == "nemo2" else "model")
+        inline = config.get("generation_config") if isinstance(config, dict) else None
+        if isinstance(inline, dict):
+            generation = _referenced_generation(inline, folder)
+        elif artifacts := folder.folder("artifacts"):
+            generation = read_generation(artifacts, {})
+    elif _find_file(folder, read_section(format, document, folder).portable_copy):
+        generation = read_generation(folder, {})
+    return within(generation, 1 << 32)
+
+
+def _referenced_generation(entry: Json, folder: Folder) -> Json:
+    """NeMo 2 points to a folder. Bridge spells the values out, as they are or as the argument of `from_dict`."""
+    if "pretrained_model_name_or_path" in entry:
+        artifacts = _find_folder(folder, str(entry["pretrained_model_name_or_path"])) or folder.folder("artifacts")
+        return read_generation(artifacts, {}) if artifacts else {}
+    values = entry.get("config_dict")
+    return clean_generation(values if isinstance(values, dict) else entry, folder)
+
+
+def _find_stored(format: str, section: Section, folder: Folder) -> Tokenizer:
+    if _find_file(folder, section.portable_copy) and (tokenizer := read_folder(folder)):
+        return tokenizer
+    if section.library not in (*LIBRARIES, ""):
+        raise NoTokenizer.because(folder, f"Its config names {section.library}, which has no tokenizer.json form.")
+    saved = folder.folder(SAVED_FOLDERS.get(format, ""))
+    for holder in filter(None, (_find_folder(folder, section.name), saved)):
+        if section.library in ("huggingface", "") and (tokenizer := read_folder(holder)):
+            return tokenizer
+    for holder in filter(None, (folder, saved)):
+        if vocabulary := _named_vocabulary(section, holder):
+            return bare_tokenizer(vocabulary)
+    if saved and (tokenizer := read_folder(saved)):
+        return tokenizer
+    files = [name for name in (section.model, section.vocab, section.merges) if name]
+    name = STOCK.get(section.name, section.name)
+    # The stock files would be the wrong ones for a model that was trained with its own.
+    if section.library not in ("sentencepiece", "tiktoken") and hub.is_hub_name(name) and not section.vocab:
+        return open_hub_tokenizer(name, folder, f"It stores no whole tokenizer, only the name {name}.")
+    named = files or [section.name]
+    if not any(named):
+        raise NoTokenizer.because(folder, "Its config names none.")
+    raise NoTokenizer.because(folder, f"Its config names {listing(named, 'and')}, which it does not hold in full.")
+
+
+def _named_vocabulary(section: Section, folder: Folder) -> Vocabulary | None:
+    model, vocab, merges = (_find_file(folder, name) for name in (section.model, section.vocab, section.merges))
+    if section.library == "sentencepiece":
+        return SentencePieceVocabulary(model) if model else None
+    if section.library == "tiktoken":
+        ranks = vocab or model
+        return TekkenVocabulary(ranks, section.tekken) if ranks else None
+    if vocab and section.library == "megatron" and "bert" in section.name.lower():
+        return WordPieceVocabulary(vocab, lowercase=bool(re.search("uncased|LowerCase", section.name)))
+    found = (read_vocabulary(file, merges, section.name) for file in (vocab, model) if file)
+    return next(filter(None, found), None)
+
+
+def _base_name(reference: str) -> str:
+    return re.split(r"[/\\]", reference.removeprefix("nemo:").rstrip("/\\"))[-1]
+
+
+def _find_folder(folder: Folder, reference: str) -> Folder | None:
+    return folder.folder(reference) or folder.folder(_base_name(reference))
+
+
+def _find_file(folder: Folder, reference: str) -> File | None:
+    """A path from the training machine is matched by base name, with or without the prefix that NeMo gives members."""
+    base = _base_name(reference)
+    if file := folder.file(reference.removeprefix("nemo:")) or folder.file(base):
+        return file
+    plain = _without_prefix(base)
+    return next((folder.file(name) for name in folder.names() if plain and _without_prefix(name) == plain), None)
+
+
+def _without_prefix(name: str) -> str:
+    return re.sub(r"^([0-9a-f]{32}_)+", "", name)

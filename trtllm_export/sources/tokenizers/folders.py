@@ -1,0 +1,137 @@
+"""Tokenizers outside a NeMo config: Hugging Face folders, hub repositories and lone files."""
+
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from trtllm_export.errors import ExportError, listing
+from trtllm_export.sources.tokenizers import hub
+from trtllm_export.sources.tokenizers.byte_level import MergesVocabulary, TekkenVocabulary
+from trtllm_export.sources.tokenizers.generation import read_generation
+from trtllm_export.sources.tokenizers.hf_settings import FolderSettings
+from trtllm_export.sources.tokenizers.ready import ReadyVocabulary
+from trtllm_export.sources.tokenizers.sentencepiece_model import SentencePieceVocabulary
+from trtllm_export.sources.tokenizers.tokenizer import NoTokenizer, Tokenizer
+from trtllm_export.sources.tokenizers.vocabulary import Frame, Vocabulary, decode_json, read_bytes
+from trtllm_export.sources.tokenizers.wordpiece import WordPieceVocabulary
+from trtllm_export.storage.files import DiskFolder, File, Folder
+
+# In order of preference.
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json", "vocab.txt")
+SUBFOLDERS = ("tokenizer", "nemo_tokenizer", "context/nemo_tokenizer")
+USUAL_NAMES = {
+    "bos_token": ("<s>", "<bos>", "<|begin_of_text|>"),
+    "eos_token": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+    "unk_token": ("<unk>",),
+    "pad_token": ("<pad>",),
+}
+
+
+def open_tokenizer(path_or_hub_name: str | os.PathLike[str]) -> Tokenizer:
+    """A Hugging Face folder or hub name, an export, or a tokenizer.json, .model, Tekken, vocab.json or vocab.txt file."""
+    name = os.fspath(path_or_hub_name)
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        return _open_file(path)
+    if name and os.path.isdir(path):
+        folder = DiskFolder(path)
+        for candidate in (folder, *filter(None, map(folder.folder, SUBFOLDERS))):
+            if tokenizer := read_folder(candidate):
+                return tokenizer
+        raise NoTokenizer.because(folder, f"It has no {listing(VOCABULARY_FILES)}.")
+    if not hub.is_hub_name(name):
+        raise ExportError(f"{name} does not exist", "Expected a tokenizer's file, folder or hub name.")
+    return open_hub_tokenizer(name, name, "There is no such file or folder here.")
+
+
+def open_hub_tokenizer(name: str, wanted_by: object, why: str) -> Tokenizer:
+    try:
+        folder = hub.fetch_tokenizer_files(name, VOCABULARY_FILES)
+    except hub.Unavailable as error:
+        raise NoTokenizer.because(wanted_by, why, str(error)) from error
+    tokenizer = read_folder(folder)
+    if tokenizer is None:
+        raise NoTokenizer.because(wanted_by, why, f"The hub repository {name} has no {listing(VOCABULARY_FILES)}.")
+    tokenizer.hub_name = name
+    tokenizer.origin = f"{name} on the Hugging Face hub"
+    return tokenizer
+
+
+def read_folder(folder: Folder, names: tuple[str, ...] = VOCABULARY_FILES) -> Tokenizer | None:
+    """None if the folder holds none of these vocabulary files."""
+    name = next(filter(folder.file, names), None)
+    if name is None:
+        return None
+    file, settings = folder.require(name), FolderSettings(folder)
+    vocabulary: Vocabulary
+    if name == "tokenizer.json":
+        vocabulary = ReadyVocabulary(file)
+    elif name == "vocab.json":
+        merges = folder.require("merges.txt", "vocab.json is only half of a tokenizer. Put its merges.txt beside it.")
+        vocabulary = MergesVocabulary(file, merges, settings.family, settings.flag("add_prefix_space", False))
+    elif name == "vocab.txt":
+        vocabulary = WordPieceVocabulary(file, settings.flag("do_lower_case", True))
+    elif name == "tekken.json":
+        vocabulary = TekkenVocabulary(file)
+    else:
+        vocabulary = SentencePieceVocabulary(
+            file, settings.flag("legacy", True), settings.flag("add_prefix_space", True)
+        )
+    tokenizer = Tokenizer(vocabulary, str(folder)) if settings.config else bare_tokenizer(vocabulary)
+    settings.apply(tokenizer)
+    tokenizer.defaults = read_generation(folder)
+    tokenizer.sentencepiece_file = folder.file("tokenizer.model")
+    return tokenizer
+
+
+def _open_file(path: Path) -> Tokenizer:
+    folder = DiskFolder(path.parent)
+    if path.name in VOCABULARY_FILES and folder.file("tokenizer_config.json"):
+        tokenizer = read_folder(folder, (path.name,))
+        assert tokenizer is not None
+        return tokenizer
+    merges_name = re.sub(r"vocab(?!.*vocab)", "merges", path.stem) + ".txt"
+    merges = folder.file(merges_name) or folder.file("merges.txt")
+    vocabulary = read_vocabulary(File.at(path), merges)
+    if vocabulary is None:
+        raise ExportError(f"{path} is only half of a tokenizer", f"Put its {merges_name} beside it.")
+    return bare_tokenizer(vocabulary)
+
+
+def read_vocabulary(file: File, merges: File | None, family: str = "") -> Vocabulary | None:
+    """A file of any format. None for a vocab.json without merges."""
+    if file.label.endswith(".txt"):
+        return WordPieceVocabulary(file, lowercase=bool(re.search("uncased|lower", f"{family} {file}", re.I)))
+    if not file.label.endswith(".json"):
+        return SentencePieceVocabulary(file)
+    expected = "a tokenizer.json, a vocab.json or a Tekken vocabulary"
+    shape = dict[str, msgspec.Raw] | list[msgspec.Raw]
+    outline: dict[str, msgspec.Raw] | list[msgspec.Raw]
+    outline = decode_json(read_bytes(file, expected), shape, file, expected)  # type: ignore[arg-type]
+    if isinstance(outline, list):
+        return TekkenVocabulary(file)
+    # In a vocab.json, "model" and "config" are tokens like any other, with numbers as values.
+    sections = {key for key in ("model", "config") if key in outline and memoryview(outline[key])[:1] == b"{"}
+    del outline
+    if sections:
+        return ReadyVocabulary(file) if "model" in sections else TekkenVocabulary(file)
+    return MergesVocabulary(file, merges, family) if merges else None
+
+
+def bare_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
+    """With no tokenizer_config.json, the special tokens are those that the vocabulary itself suggests."""
+    tokenizer = Tokenizer(vocabulary, str(vocabulary.file))
+    if isinstance(vocabulary, MergesVocabulary):
+        for marker in vocabulary.markers():
+            tokenizer.add_special(marker)
+    if isinstance(vocabulary, SentencePieceVocabulary) and "bos_token" in tokenizer.roles:
+        tokenizer.frame = Frame((tokenizer.roles["bos_token"],))
+    if not tokenizer.roles:
+        for role, names in USUAL_NAMES.items():
+            if name := next((name for name in names if name in tokenizer.added), None):
+                tokenizer.add_special(name, role)
+        if guesses := [f"{role} is {name}" for role, name in tokenizer.roles.items()]:
+            tokenizer.judgements.append(f"Going by the tokens' names, {listing(guesses, 'and')}.")
+    return tokenizer

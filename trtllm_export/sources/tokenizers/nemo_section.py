@@ -1,0 +1,143 @@
+"""The `tokenizer` sections of NeMo 1, NeMo 2 and Megatron-Bridge configs, in common terms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trtllm_export.sources.tokenizers.byte_level import MEGATRON_PATTERNS, TekkenLayout
+from trtllm_export.sources.tokenizers.hf_settings import checked
+from trtllm_export.sources.tokenizers.tokenizer import ROLES
+from trtllm_export.sources.tokenizers.vocabulary import Json
+
+PORTABLE_COPY = "portable_copy"  # our own field: the archive also holds the tokenizer as a Hugging Face folder
+STOCK = {  # what NeMo takes from the hub when a Megatron tokenizer has no files
+    "gpt2": "openai-community/gpt2",
+    "GPT2BPETokenizer": "openai-community/gpt2",
+    "megatron-gpt-345m": "openai-community/gpt2",
+    "BertWordPieceCase": "google-bert/bert-large-cased",
+    "BertWordPieceLowerCase": "google-bert/bert-large-uncased",
+}
+CLASS_LIBRARIES = {
+    "AutoTokenizer": "huggingface",
+    "HuggingFaceTokenizer": "huggingface",
+    "SFTTokenizer": "huggingface",
+    "SentencePieceTokenizer": "sentencepiece",
+    "GPTSentencePieceTokenizer": "sentencepiece",
+    "Llama2Tokenizer": "sentencepiece",
+    "TiktokenTokenizer": "tiktoken",
+    "TikTokenizer": "tiktoken",
+}
+
+
+@dataclass
+class Section:
+    library: str = ""
+    name: str = ""  # a hub name, a folder, or a Megatron type
+    model: str = ""
+    vocab: str = ""
+    merges: str = ""
+    portable_copy: str = ""
+    special_tokens: list[tuple[str | None, str]] = field(default_factory=list)  # (role, token), in NeMo's order
+    chat_template: str | Json | None = None
+    tekken: TekkenLayout = field(default_factory=TekkenLayout)
+
+
+class Fields:
+    """A mapping from a config, whose values are checked as they are taken."""
+
+    def __init__(self, values: Any, where: object) -> None:
+        self.values: Json = checked(values or {}, Json, "section", where)
+        self.where = where
+
+    def get(self, name: str, shape: Any, default: Any = None) -> Any:
+        value = self.values.get(name)
+        return default if value is None else checked(value, shape, name, self.where)
+
+    def path(self, *names: str) -> str:
+        """NeMo 2 wraps a name that it did not store, or a Path, in a mapping."""
+        for name in names:
+            value = self.get(name, str | Json)
+            if isinstance(value, dict):
+                value = value.get("attr") or "/".join(map(str, Fields(value, self.where).get("_args_", list, [])))
+            if value:
+                return str(value)
+        return ""
+
+    def tokens(self, name: str) -> list[tuple[str | None, str]]:
+        value = self.get(name, list[str] | dict[str, str | list[str] | None], [])
+        entries = value.items() if isinstance(value, dict) else [("", value)]
+        return [
+            (role if role in ROLES else None, token)
+            for role, tokens in entries
+            for token in ([tokens] if isinstance(tokens, str) else tokens or [])
+            if token
+        ]
+
+
+def read_section(format: str, document: Mapping[str, Any], where: object) -> Section:
+    fields = Fields(document.get("tokenizer"), where)
+    section = {"nemo2": _nemo2, "bridge": _bridge}.get(format, _nemo1)(fields)
+    if format == "bridge" and not section.name and section.library in ("", "huggingface"):
+        section.name = Fields(document.get("model"), where).path("hf_model_id")
+    section.chat_template = fields.get("chat_template", str | Json)
+    if section.library != "sentencepiece":  # which adds them as they are listed
+        order = [*ROLES, None]
+        section.special_tokens.sort(key=lambda entry: order.index(entry[0]))
+    section.special_tokens += fields.tokens("additional_special_tokens")
+    return section
+
+
+def _nemo1(fields: Fields) -> Section:
+    name = fields.path("type")
+    return Section(
+        library="sentencepiece" if name == "GPTSentencePieceTokenizer" else fields.get("library", str, ""),
+        name=name,
+        model=fields.path("model", "tokenizer_model"),
+        vocab=fields.path("vocab_file"),
+        merges=fields.path("merge_file", "merges_file"),
+        portable_copy=fields.path(PORTABLE_COPY),
+        special_tokens=fields.tokens("special_tokens"),
+    )
+
+
+def _nemo2(fields: Fields) -> Section:
+    target = fields.get("_target_", str, "").rpartition(".")[2]
+    section = Section(
+        library=fields.get("library", str, CLASS_LIBRARIES.get(target, target)),  # get_nmt_tokenizer names its own
+        name=fields.path("pretrained_model_name", "model_name"),
+        model=fields.path("model_path", "tokenizer_model"),
+        vocab=fields.path("vocab_file"),
+        merges=fields.path("merges_file"),
+    )
+    if section.library == "tiktoken":
+        section.tekken = _tekken(fields, "")
+    else:
+        roles = [(role, token) for role in ROLES if (token := fields.get(role, str))]
+        section.special_tokens = fields.tokens("special_tokens") + roles
+    return section
+
+
+def _bridge(fields: Fields) -> Section:
+    kind = fields.get("tokenizer_type", str, "")
+    library = CLASS_LIBRARIES.get(kind, "megatron" if kind in STOCK else kind)
+    stored = fields.path("tokenizer_model")
+    extra_ids = range(min(fields.get("vocab_extra_ids", int, 0), 100_000))
+    return Section(
+        library=library,
+        name=stored if library == "huggingface" else kind if library == "megatron" else "",
+        model="" if library == "huggingface" else stored,
+        vocab=fields.path("vocab_file"),
+        merges=fields.path("merge_file"),
+        special_tokens=fields.tokens("special_tokens") + [(None, f"<extra_id_{n}>") for n in extra_ids],
+        tekken=_tekken(fields, "tiktoken_"),
+    )
+
+
+def _tekken(fields: Fields, prefix: str) -> TekkenLayout:
+    pattern = fields.get(f"{prefix}pattern", str, TekkenLayout.pattern)
+    return TekkenLayout(
+        MEGATRON_PATTERNS.get(pattern, pattern),
+        fields.get("vocab_size", int, TekkenLayout.size),
+        fields.get(f"{prefix}num_special_tokens", int, TekkenLayout.reserved),
+        fields.get(f"{prefix}special_tokens", list[str], TekkenLayout.names),
+    )
