@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import msgspec
 
 from trtllm_export.errors import ExportError
-from trtllm_export.sources.tokenizers.ready import TokenIds
 from trtllm_export.sources.tokenizers.vocabulary import (
+    QWEN2_PATTERN,
     AddedToken,
     Frame,
     Json,
+    TokenIds,
     Vocabulary,
     decode_json,
     read_bytes,
@@ -22,9 +23,6 @@ from trtllm_export.sources.tokenizers.vocabulary import (
 )
 from trtllm_export.storage.files import File
 
-QWEN2_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 TEKKEN_PATTERN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
@@ -62,18 +60,23 @@ def _byte_stages(model: Json, pattern: str | None, prefix_space: bool = False) -
     }
 
 
+def read_token_ids(file: File) -> dict[str, int]:
+    expected = "a vocab.json of tokens and their ids"
+    ids = decode_json(read_bytes(file, expected), TokenIds, file, expected)
+    if not ids:
+        raise unusable(file, expected, "It has no tokens")
+    return ids
+
+
 class MergesVocabulary(Vocabulary):
     def __init__(self, file: File, merges: File, family: str = "", prefix_space: bool = False) -> None:
         """`family` is a class or model name: the files do not say how text is split."""
-        expected = "a vocab.json of tokens and their ids"
         self.file = file
         self.merges = merges
         self.is_qwen = "qwen" in family.lower()
         self.adds_prefix_space = prefix_space and not self.is_qwen
         self.kind = f"{'Qwen2' if self.is_qwen else 'GPT-2'} BPE"
-        self.ids = decode_json(read_bytes(file, expected), TokenIds, file, expected)
-        if not self.ids:
-            raise unusable(file, expected, "It has no tokens")
+        self.ids = read_token_ids(file)
         self._merge_text = read_text(merges, "a merges.txt")
         if END_OF_TEXT in self.ids:
             ends = ("eos_token", "pad_token") if self.is_qwen else ("bos_token", "eos_token")
@@ -91,7 +94,7 @@ class MergesVocabulary(Vocabulary):
 
     def _read_merges(self, added: list[AddedToken]) -> list[list[str]]:
         expected = f"the merges of {self.file}"
-        merges = []
+        merges: list[list[str]] = []
         for number, line in enumerate(self._merge_text.split("\n"), 1):
             pair = line.split()
             if not pair or (not merges and line.startswith("#version")):

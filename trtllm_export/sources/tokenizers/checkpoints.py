@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from trtllm_export import limits
 from trtllm_export.errors import listing
 from trtllm_export.sources.tokenizers import hub
 from trtllm_export.sources.tokenizers.byte_level import TekkenVocabulary
@@ -37,7 +38,7 @@ SAVED_FOLDERS = {"nemo2": "nemo_tokenizer", "bridge": "tokenizer"}
 def find_tokenizer(
     format: str, document: Mapping[str, Any], folder: Folder, override: str | os.PathLike[str] | None = None
 ) -> Tokenizer:
-    """`document` is the whole config of a "nemo1", "lightning", "nemo2", "bridge" or "hf" source that lies in `folder`."""
+    """`document` is the whole config of the "nemo1", "lightning", "nemo2", "bridge" or "hf" source in `folder`."""
     if format == "hf":
         tokenizer = read_folder(folder) if override is None else open_tokenizer(override)
         if tokenizer is None:
@@ -79,17 +80,18 @@ def _referenced_generation(entry: Json, folder: Folder) -> Json:
 def _find_stored(format: str, section: Section, folder: Folder) -> Tokenizer:
     if _find_file(folder, section.portable_copy) and (tokenizer := read_folder(folder)):
         return tokenizer
-    if section.library not in (*LIBRARIES, ""):
-        raise NoTokenizer.because(folder, f"Its config names {section.library}, which has no tokenizer.json form.")
     saved = folder.folder(SAVED_FOLDERS.get(format, ""))
     for holder in filter(None, (_find_folder(folder, section.name), saved)):
         if section.library in ("huggingface", "") and (tokenizer := read_folder(holder)):
             return tokenizer
+    is_known = section.library in (*LIBRARIES, "")
     for holder in filter(None, (folder, saved)):
-        if vocabulary := _named_vocabulary(section, holder):
+        if is_known and (vocabulary := _named_vocabulary(section, holder)):
             return bare_tokenizer(vocabulary)
     if saved and (tokenizer := read_folder(saved)):
         return tokenizer
+    if not is_known:
+        raise NoTokenizer.because(folder, f"Its config names {section.library}, which has no tokenizer.json form.")
     files = [name for name in (section.model, section.vocab, section.merges) if name]
     name = STOCK.get(section.name, section.name)
     # The stock files would be the wrong ones for a model that was trained with its own.
@@ -128,7 +130,10 @@ def _find_file(folder: Folder, reference: str) -> File | None:
     if file := folder.file(reference.removeprefix("nemo:")) or folder.file(base):
         return file
     plain = _without_prefix(base)
-    return next((folder.file(name) for name in folder.names() if plain and _without_prefix(name) == plain), None)
+    matches = [file for name in folder.names() if _without_prefix(name) == plain and (file := folder.file(name))]
+    if plain and len(matches) > 1 and len({file.read(limits.TOKENIZER_BYTES) for file in matches}) > 1:
+        raise NoTokenizer.because(folder, f"Its config names {reference}, which may be {listing(matches)}.")
+    return matches[0] if plain and matches else None
 
 
 def _without_prefix(name: str) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.sources.tokenizers import hub
-from trtllm_export.sources.tokenizers.byte_level import MergesVocabulary, TekkenVocabulary
+from trtllm_export.sources.tokenizers.byte_level import MergesVocabulary, TekkenVocabulary, read_token_ids
 from trtllm_export.sources.tokenizers.generation import read_generation
 from trtllm_export.sources.tokenizers.hf_settings import FolderSettings
 from trtllm_export.sources.tokenizers.ready import ReadyVocabulary
@@ -30,7 +30,7 @@ USUAL_NAMES = {
 
 
 def open_tokenizer(path_or_hub_name: str | os.PathLike[str]) -> Tokenizer:
-    """A Hugging Face folder or hub name, an export, or a tokenizer.json, .model, Tekken, vocab.json or vocab.txt file."""
+    """A Hugging Face folder or hub name, an export, or a vocabulary file of any supported format."""
     name = os.fspath(path_or_hub_name)
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path):
@@ -104,7 +104,7 @@ def read_vocabulary(file: File, merges: File | None, family: str = "") -> Vocabu
     """A file of any format. None for a vocab.json without merges."""
     if file.label.endswith(".txt"):
         return WordPieceVocabulary(file, lowercase=bool(re.search("uncased|lower", f"{family} {file}", re.I)))
-    if not file.label.endswith(".json"):
+    if not (file.label.endswith(".json") or file.peek(1) == b"{"):  # NeMo's download of vocab.json has no extension
         return SentencePieceVocabulary(file)
     expected = "a tokenizer.json, a vocab.json or a Tekken vocabulary"
     shape = dict[str, msgspec.Raw] | list[msgspec.Raw]
@@ -117,7 +117,10 @@ def read_vocabulary(file: File, merges: File | None, family: str = "") -> Vocabu
     del outline
     if sections:
         return ReadyVocabulary(file) if "model" in sections else TekkenVocabulary(file)
-    return MergesVocabulary(file, merges, family) if merges else None
+    if merges:
+        return MergesVocabulary(file, merges, family)
+    read_token_ids(file)  # some other JSON file is refused as such
+    return None
 
 
 def bare_tokenizer(vocabulary: Vocabulary) -> Tokenizer:

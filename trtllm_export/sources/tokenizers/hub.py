@@ -31,6 +31,6 @@ def fetch_tokenizer_files(name: str, vocabulary_files: Iterable[str]) -> Folder:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise Unavailable(f"The hub has no {name}. If it is private, run `hf auth login`.") from error
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        raise Unavailable(f"{name} is not in the hub's cache, and the hub is offline or out of reach.") from error
+        raise Unavailable(f"{name} is not in the cache, and the hub is offline or does not serve it.") from error
     except Exception as error:  # the client's versions use different HTTP libraries, and let their errors through
         raise Unavailable(f"{name} could not be fetched from the hub: {' '.join(str(error).split())}") from error

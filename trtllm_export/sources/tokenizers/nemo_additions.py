@@ -23,6 +23,7 @@ def apply_additions(tokenizer: Tokenizer, section: Section, document: Mapping[st
     if _is_t5(document, where):
         _add_t5_tokens(tokenizer, section, document, where)
     if tokenizer.size > size:
+        tokenizer.hub_name = None  # no longer the whole of it
         tokenizer.judgements.append(
             f"The config appends special tokens to the tokenizer's files, with ids {size} to {tokenizer.size - 1}."
         )
@@ -72,7 +73,7 @@ def _add_t5_tokens(tokenizer: Tokenizer, section: Section, document: Mapping[str
 
 
 def _as_jinja(template: Fields, tokenizer: Tokenizer) -> str:
-    """NeMo 1 gives each role a string in which {_content_} and names such as {_eos_id_} are filled in."""
+    """NeMo 1 gives each role a string in which {_content_} and names such as {_eos_} are filled in."""
 
     def literal(text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
@@ -90,14 +91,16 @@ def _as_jinja(template: Fields, tokenizer: Tokenizer) -> str:
         parts = re.split(r"\{_([A-Za-z]\w*)_\}", text)
         return "".join(f"{{{{ {(variable if n % 2 else literal)(part)} }}}}" for n, part in enumerate(parts) if part)
 
-    roles = template.get("roles", dict[str, str], {})
+    # NeMo's Mistral converter writes User and Assistant; chat clients send user and assistant.
+    roles = {role.lower(): text for role, text in template.get("roles", dict[str, str], {}).items()}
     turns = "".join(
-        f"{{% if message['role'] == {literal(role)} %}}{output(text)}{{% endif %}}" for role, text in roles.items()
+        f"{{% if message['role'] | lower == {literal(role)} %}}{output(text)}{{% endif %}}"
+        for role, text in roles.items()
     )
     known = ", ".join(map(literal, roles))
     return (
         f"{output(template.get('prefix', str, ''))}{{% for message in messages %}}"
-        f"{{% if message['role'] not in [{known}] %}}"
+        f"{{% if message['role'] | lower not in [{known}] %}}"
         "{{ raise_exception('This chat template has no role ' + message['role']) }}{% endif %}"
         f"{turns}{{% endfor %}}"
     )

@@ -11,6 +11,8 @@ from trtllm_export.sources.tokenizers.tokenizer import Tokenizer
 from trtllm_export.sources.tokenizers.vocabulary import Json, Vocabulary
 from trtllm_export.storage.files import File
 
+PROBE = "Two words,  then 2048 more\non a new line."
+
 
 def nemo1_section(tokenizer: Tokenizer) -> tuple[Json, dict[str, bytes]]:
     """The config's `tokenizer` section, and the archive's members.
@@ -29,7 +31,8 @@ def nemo1_section(tokenizer: Tokenizer) -> tuple[Json, dict[str, bytes]]:
     section: Json = dict.fromkeys(("library", "type", "model", "vocab_file", "merge_file"))
     vocabulary = _sentencepiece_twin(tokenizer) or tokenizer.vocabulary
     appended = _appended_tokens(tokenizer, vocabulary)
-    if isinstance(vocabulary, SentencePieceVocabulary) and appended is not None:
+    is_sentencepiece = isinstance(vocabulary, SentencePieceVocabulary)
+    if is_sentencepiece and appended is not None and _encodes_alike(tokenizer, vocabulary.file):
         section |= {"library": "sentencepiece", "model": store(vocabulary.file, "tokenizer.model")}
         section["sentencepiece_legacy"] = bool(appended)
         if appended:  # in legacy mode NeMo knows only the roles that it is told
@@ -66,6 +69,14 @@ def _sentencepiece_twin(tokenizer: Tokenizer) -> Vocabulary | None:
     except ExportError:
         return None  # Llama 3 and GLM-4 give that name to tiktoken ranks
     return twin if twin.ids.items() <= tokenizer.vocabulary.ids.items() else None
+
+
+def _encodes_alike(tokenizer: Tokenizer, model: File) -> bool:
+    """The files around a SentencePiece model can switch its dummy prefix off, which NeMo cannot."""
+    from sentencepiece import SentencePieceProcessor
+
+    native = SentencePieceProcessor(model_proto=model.read(limits.TOKENIZER_BYTES))
+    return bool(native.encode(PROBE) == tokenizer.load().encode(PROBE, add_special_tokens=False).ids)
 
 
 def _appended_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[str] | None:

@@ -1,13 +1,15 @@
 """A tokenizer.json. It travels byte for byte unless the files around it say something that it lacks."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from trtllm_export.sources.tokenizers.vocabulary import (
+    QWEN2_PATTERN,
     AddedToken,
     Frame,
     Json,
+    TokenIds,
     Vocabulary,
     decode_json,
     read_bytes,
@@ -16,7 +18,6 @@ from trtllm_export.sources.tokenizers.vocabulary import (
 from trtllm_export.storage.files import File
 
 EXPECTED = "a valid tokenizer.json"
-TokenIds = dict[str, Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]]
 
 
 class _Model(msgspec.Struct):
@@ -54,6 +55,7 @@ class ReadyVocabulary(Vocabulary):
         self.ids = vocab if isinstance(vocab, dict) else {token: index for index, (token, _) in enumerate(vocab)}
         self.added = tuple(sorted(outline.added_tokens, key=lambda token: token.id))
         self.adds_prefix_space = bool((outline.pre_tokenizer or {}).get("add_prefix_space"))
+        self.is_qwen = msgspec.json.encode(QWEN2_PATTERN) in msgspec.json.encode(outline.pre_tokenizer)
         self._resizes = bool(outline.truncation or outline.padding)
         if outline.post_processor:
             self.frame = _frame(decode_json(msgspec.json.encode(outline.post_processor), _Processor, file, EXPECTED))

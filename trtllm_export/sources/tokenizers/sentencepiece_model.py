@@ -60,6 +60,9 @@ class SentencePieceVocabulary(Vocabulary):
         if is_bpe and user_defined:
             # As added tokens, these would change where the dummy prefix goes.
             splitters.append(split_stage("|".join(map(re.escape, user_defined))))
+        if self._model.trainer_spec.byte_fallback and (user_defined or not is_bpe):
+            # These models look text up, and would take the six characters <0x41> for the byte piece.
+            splitters.append(split_stage("(?<=<0x[0-9A-F]{2})>", "MergedWithNext"))
         decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         if self._dummy_prefix:
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
@@ -127,7 +130,7 @@ def _parse(file: File) -> Any:
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
 
-    model = sentencepiece_model_pb2.ModelProto()
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     try:
         model.ParseFromString(read_bytes(file, EXPECTED))
     except DecodeError as error:

@@ -4,7 +4,7 @@ import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -13,7 +13,12 @@ from trtllm_export.errors import ExportError
 from trtllm_export.storage.files import File
 
 Json = dict[str, Any]
+TokenIds = dict[str, Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]]
 T = TypeVar("T")
+
+QWEN2_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -44,6 +49,7 @@ class Vocabulary(ABC):
     roles: Mapping[str, str] = {}  # bos_token and the like, where the format records them
     frame = Frame()
     adds_prefix_space = False
+    is_qwen = False  # whether text is split as Qwen2 splits it
 
     @abstractmethod
     def stages(self, added: list[AddedToken]) -> Json:
@@ -121,5 +127,5 @@ def recover_merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     return [(left, right) for _, _, left, right in merges]
 
 
-def split_stage(pattern: str) -> Json:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+def split_stage(pattern: str, behavior: str = "Isolated") -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
