@@ -84,12 +84,6 @@ class Stack(Protocol):
 class Runner(Protocol):
     """A whole model in memory."""
 
-    @property
-    def vocab(self) -> int: ...
-
-    @property
-    def context(self) -> int: ...
-
     def start(self, prompts: list[list[int]]) -> tuple[Tensor, Advance]:
         """The logits of each prompt's next token, and the way on from there."""
 

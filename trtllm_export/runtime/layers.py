@@ -155,7 +155,7 @@ class Experts(Mlp):
         self.ep, self.held = graph.ep, self.spec.experts // graph.ep
         width, hidden = self.spec.ffn // (graph.tp // graph.ep), self.spec.hidden
         router = stage.copied("mlp.router.weight", self.spec.experts, hidden).read(None)
-        self.router = router.to(stage.device, torch.float32, copy=True)
+        self.router = router.to(stage.device, torch.float32)
         self.fc, self.gate = stage.linears("mlp.fc", self.held, 2 * width, hidden), []
         self.proj = stage.linears("mlp.proj", self.held, hidden, width)
 

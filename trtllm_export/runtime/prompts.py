@@ -1,6 +1,7 @@
 """Prompts and texts from users' files. Needs no torch, so that a bad file is refused before any work."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -74,7 +75,7 @@ def shipped_texts(name: str) -> list[str]:
 
 
 def _paragraphs(content: str) -> list[str]:
-    return [paragraph.strip("\n") for paragraph in content.split("\n\n") if paragraph.strip()]
+    return [paragraph.strip("\n") for paragraph in re.split(r"\n[ \t]*\n", content) if paragraph.strip()]
 
 
 def _read(path: PathArg) -> str:

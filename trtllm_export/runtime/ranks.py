@@ -66,7 +66,7 @@ class Stage:
         return Stored(first.shape, first.dtype, read)
 
     def load(self, stored: Stored, rows: slice | None = None) -> Tensor:
-        return stored.read(rows).to(self.device, self.dtype, copy=True)
+        return stored.read(rows).to(self.device, self.dtype)
 
     def norm(self, name: str, size: int, eps: float | None = None) -> Norm:
         spec = self.graph.spec

@@ -134,11 +134,11 @@ class ReferenceRunner:
     """Every weight in memory, and a KV cache."""
 
     def __init__(self, decoder: ReferenceStack, encoder: ReferenceStack | None = None) -> None:
-        self.stack, self.vocab, self.context = decoder, decoder.spec.vocab, decoder.spec.context
+        self.stack, vocab = decoder, decoder.spec.vocab
         self.start_token = start_token(decoder) if encoder else 0
         self.decoder, self.encoder = _LoadedStack(decoder), encoder and _LoadedStack(encoder)
-        self.head = decoder.head(slice(0, self.vocab))
-        if torch.equal(self.head.weight, self.decoder.tokens[: self.vocab]):
+        self.head = decoder.head(slice(0, vocab))
+        if torch.equal(self.head.weight, self.decoder.tokens[:vocab]):
             self.decoder.tokens = self.head.weight  # tied: one copy will do
 
     def start(self, prompts: list[list[int]]) -> tuple[Tensor, Advance]:

@@ -1,30 +1,28 @@
 """Tensors that stay where they are until asked for: in a safetensors file, or in a source behind a plan."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from numpy.typing import NDArray
 
-from trtllm_export.errors import ExportError, damaged
-from trtllm_export.storage.files import DiskFolder
-
-if TYPE_CHECKING:
-    from trtllm_export.targets.planning import WeightFile
+from trtllm_export.errors import ExportError
+from trtllm_export.plan.plan import PlannedTensor, WeightFile
+from trtllm_export.storage.files import DiskFolder, Folder
+from trtllm_export.storage.reading import read_tensor
+from trtllm_export.storage.safetensors import read_safetensors
+from trtllm_export.storage.tensors import StoredTensor
 
 FP8 = torch.float8_e4m3fn
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": FP8, "I8": torch.int8}
 
 
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None for one that no weight has
+    dtype: torch.dtype
     read: Callable[[slice | None], torch.Tensor]  # a range of rows, or everything
 
 
@@ -52,46 +50,30 @@ class Tensors:
         return stored
 
 
-def file_tensors(folder: Path, name: str) -> Tensors:
-    file = DiskFolder(folder).require(name, "Copy the whole folder, or convert the model again.")
-    file.refuse_lfs_pointer()
-    with _opened(file.path) as content:
-        views = {key: content.get_slice(key) for key in content.keys()}  # noqa: SIM118
-        by_name = {
-            key: Stored(tuple(view.get_shape()), _DTYPES.get(view.get_dtype()), partial(_read_file, file.path, key))
-            for key, view in views.items()
-        }
-    return Tensors(file.label, by_name)
+def file_tensors(folder: Path | Folder, name: str) -> Tensors:
+    holder = DiskFolder(folder) if isinstance(folder, Path) else folder
+    file = holder.require(name, "Copy the whole folder, or convert the model again.")
+
+    def read(tensor: StoredTensor, rows: range | None) -> NDArray[Any]:
+        return read_tensor(tensor if rows is None else tensor.take(rows))
+
+    return Tensors(file.label, {name: _lazy(tensor, read) for name, tensor in read_safetensors(file).items()})
 
 
-@contextmanager
-def _opened(path: str) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as content:
-            yield content
-    except SafetensorError as error:
-        raise damaged(path, str(error)) from error
-
-
-def _read_file(path: str, name: str, rows: slice | None) -> torch.Tensor:
-    # The file is mapped anew for each tensor: one lasting map would keep every page that was ever read.
-    with _opened(path) as content:
-        tensor: torch.Tensor = content.get_tensor(name)
-    return tensor if rows is None else tensor[rows]
-
-
-def planned_tensors(label: str, file: "WeightFile") -> Tensors:
+def planned_tensors(label: str, file: WeightFile) -> Tensors:
     from trtllm_export.stream.memory import read_planned
 
-    def read(tensor: Any, dtype: torch.dtype, rows: slice | None) -> torch.Tensor:
-        array = np.ascontiguousarray(read_planned(tensor, rows and range(rows.start, rows.stop)))
-        return torch.from_numpy(array.view(np.uint8)).view(dtype)
+    return Tensors(label, {name: _lazy(tensor, read_planned) for name, tensor in file.tensors.items()})
 
-    by_name = {}
-    for name, tensor in file.tensors.items():
-        dtype = getattr(torch, str(tensor.dtype))
-        by_name[name] = Stored(tuple(tensor.shape), dtype, partial(read, tensor, dtype))
-    return Tensors(label, by_name)
+
+def _lazy(tensor: StoredTensor | PlannedTensor, read: Callable[[Any, range | None], NDArray[Any]]) -> Stored:
+    dtype = getattr(torch, tensor.dtype)
+
+    def read_rows(rows: slice | None) -> torch.Tensor:
+        array = read(tensor, rows and range(rows.start, rows.stop))
+        return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).view(array.shape)
+
+    return Stored(tensor.shape, dtype, read_rows)
 
 
 def joined(pieces: list[Stored], axis: int = 0) -> Stored:
@@ -121,7 +103,7 @@ def row_blocks(rows: int, width: int, values: int = 1 << 21) -> Iterator[slice]:
 def look_up(table: Stored, ids: torch.Tensor) -> torch.Tensor:
     """Rows of a table, without reading the rest."""
     unique, places = ids.cpu().unique(return_inverse=True)
-    return torch.cat([table.read(slice(row, row + 1)).clone() for row in unique.tolist()])[places]
+    return torch.cat([table.read(slice(row, row + 1)) for row in unique.tolist()])[places]
 
 
 def find_device(name: str) -> torch.device:

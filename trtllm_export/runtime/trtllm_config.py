@@ -31,7 +31,9 @@ _CLASSES = {
 _POSITIONS = {"gpt": ["learned_absolute", "rope_gpt_neox", "rope_gptj"], "chatglm": ["rope_gptj"]}
 _PLAIN = {
     **dict.fromkeys(["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh"),
-    **{"silu": "silu", "relu": "relu", "squared-relu": "relu2"},
+    "silu": "silu",
+    "relu": "relu",
+    "squared-relu": "relu2",
 }
 _GATED = {"swiglu": "silu", "fast-swiglu": "silu", "geglu": "gelu_tanh"}
 # Keys that change the graph in ways that the runtime does not follow, each with its harmless value.

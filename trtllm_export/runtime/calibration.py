@@ -1,0 +1,99 @@
+"""The range of a model's activations on sample text, from which FP8 scales are made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from trtllm_export.errors import ExportError, needs_extra
+from trtllm_export.options import PathArg
+from trtllm_export.runtime.codec import Codec
+from trtllm_export.runtime.prompts import read_texts, shipped_texts
+
+if TYPE_CHECKING:
+    from trtllm_export.sources.checkpoint import Checkpoint
+
+MOST_CHARACTERS = 16_000_000
+_SEQUENCE = 512  # tokens
+_HELD_VALUES = 1 << 26  # of hidden states at once; more text takes more passes over the layers
+_CONVERSATIONS = 2
+
+
+def calibration_texts(path: PathArg | None) -> list[str]:
+    """The paragraphs of a text file, the texts of a JSON Lines file, or by default the built-in ones."""
+    texts = shipped_texts("calibration") if path is None else read_texts(path)
+    if (size := sum(map(len, texts))) > MOST_CHARACTERS:
+        raise ExportError(
+            f"{path} has {size:,} characters of text, over the limit of {MOST_CHARACTERS:,}",
+            "A few hundred typical samples are enough. Keep the first of them.",
+        )
+    return texts
+
+
+def measure_activations(
+    checkpoint: Checkpoint, texts: Sequence[str], device: str = "cpu"
+) -> dict[tuple[int, str], float]:
+    """The largest magnitude at each layer's sites.
+
+    "qkv", "dense", "fc" and "proj" are the inputs of those linears; "kv" is the keys, after RoPE, and the values.
+    """
+    with needs_extra("runtime", "calibration"):
+        import torch
+
+        from trtllm_export.runtime.forms import TrtllmForm
+        from trtllm_export.runtime.interface import Peaks
+        from trtllm_export.runtime.stored import find_device
+    from trtllm_export.targets.planning import plan_export
+
+    label, spec = str(checkpoint), checkpoint.spec
+    if checkpoint.tokenizer is None:
+        raise ExportError(f"{label} cannot be calibrated without a tokenizer", "Pass one with --tokenizer.")
+    if spec.stack != "causal":
+        raise ExportError(f"{label} cannot be calibrated", "Only decoder-only models can.")
+    stack = TrtllmForm.of_plan(plan_export(checkpoint, format="trtllm"), label).stacks(find_device(device))[""]
+    sequences = list(_sequences(Codec(checkpoint.tokenizer, label), texts, min(spec.context, _SEQUENCE), spec.vocab))
+    if not sequences:
+        raise ExportError("the calibration text has no tokens", "Give --calibration a file of ordinary text.")
+
+    peaks = [Peaks() for _ in range(spec.layers)]
+    # Besides its hidden state, each token has a row of the attention mask, and its rotations.
+    with torch.inference_mode():
+        for group in _groups(sequences, _HELD_VALUES // (spec.hidden + _SEQUENCE + 2 * spec.head_size)):
+            streams = [stack.begin(torch.tensor([ids])) for ids in group]
+            for index, probe in enumerate(peaks):
+                layer = stack.layer(index)
+                for at, (hidden, step) in enumerate(streams):
+                    streams[at] = layer(hidden, step, probe), step
+                del layer
+                if not all(map(math.isfinite, probe.peaks.values())):
+                    raise ExportError(
+                        f"layer {index} of {label} gives values that are not finite", "It cannot be calibrated."
+                    )
+    return {(index, site): peak for index, probe in enumerate(peaks) for site, peak in probe.peaks.items()}
+
+
+def _sequences(codec: Codec, texts: Sequence[str], length: int, vocab: int) -> Iterator[list[int]]:
+    encoded = [codec.encode(text) for text in texts]
+    if "default" in codec.tokenizer.chat_templates:  # a template's marker tokens often have the largest activations
+        for question, answer in zip(texts[:_CONVERSATIONS], reversed(texts), strict=False):
+            try:
+                turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+                encoded.append(codec.encode_chat(turns, awaiting_reply=False))
+            except ExportError:
+                break  # the template wants other roles; the plain texts remain
+    for ids in encoded:
+        known = [token for token in ids if token < vocab]
+        yield from (known[start : start + length] for start in range(0, len(known), length))
+
+
+def _groups(sequences: list[list[int]], most_tokens: int) -> Iterator[list[list[int]]]:
+    group: list[list[int]] = []
+    tokens = 0
+    for ids in sequences:
+        if group and tokens + len(ids) > most_tokens:
+            yield group
+            group, tokens = [], 0
+        group.append(ids)
+        tokens += len(ids)
+    yield group

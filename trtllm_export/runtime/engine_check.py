@@ -1,0 +1,120 @@
+"""An engine against its original. Its layers cannot be seen, so the verdict rests on its logits or its choices."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trtllm_export.engine.folder import Engine, open_engine
+from trtllm_export.engine.runner import EngineRunner
+from trtllm_export.runtime.forms import folder_tokenizer
+from trtllm_export.runtime.interface import Probe
+from trtllm_export.runtime.judging import Trial
+from trtllm_export.runtime.metrics import LogitComparison, LogitSummary
+from trtllm_export.runtime.results import GreedyAgreement
+from trtllm_export.runtime.stored import row_blocks
+from trtllm_export.runtime.token_checks import Sample
+from trtllm_export.runtime.tolerances import roundoff
+from trtllm_export.runtime.trtllm_config import Graph, read_graph
+from trtllm_export.storage.documents import read_json
+from trtllm_export.storage.files import File
+
+# An engine rounds every activation of every layer, and the errors add up. Unrelated logits are 1.4 apart.
+_ROUNDINGS = 32
+_QUANTISED = {"FP8": 0.5, "W8A16": 0.5, "W4A16": 1.0}
+_PROMPTS = 4
+
+
+def _tolerance(graph: Graph) -> float:
+    if str(graph.quantization):
+        return _QUANTISED[graph.quantization.quant_algo or "FP8"]
+    return _ROUNDINGS * roundoff(torch.bfloat16 if graph.dtype == "bfloat16" else torch.float16)  # TF32 is as coarse
+
+
+def _graphs(engine: Engine) -> dict[str, Graph]:
+    windows = engine.record.max_attention_window if engine.record else engine.model.windows
+    graph = read_graph(engine.config | {"runtime_defaults": {"max_attention_window": windows}}, engine.path)
+    if not engine.encoder_limits:
+        return {"": graph}
+    file = File.at(engine.path / "encoder" / "config.json")
+    return {"encoder": read_graph(read_json(file)["pretrained_config"], file), "decoder": graph}
+
+
+def check_engine(trial: Trial, path: Path, with_adapter: bool) -> None:
+    engine, result = open_engine(path), trial.result
+    graphs = _graphs(engine)
+    graph = list(graphs.values())[-1]
+    result.quantization = str(graph.quantization) or None
+    runnable = trial.check_settings({name: (part.spec, part.windows) for name, part in graphs.items()}, is_trtllm=True)
+    tokenizer = folder_tokenizer(path, {})
+    trial.check_tokenizer(tokenizer)
+    if not runnable:
+        return
+    trial.check_vocabulary(graph.spec.vocab, tokenizer is not None)
+    longest = min((engine.encoder_limits or engine.limits).max_input_len, engine.limits.max_seq_len - 1)
+    sample = trial.sample(graph.spec.vocab, min(longest, graph.spec.context))
+    adapter, tolerance = 0 if with_adapter else None, _tolerance(graph)
+    with EngineRunner(path) as runner:
+        # A decoder's engine takes one token as its prompt, so it gives no logits for a whole text.
+        if runner.has_logits and not engine.encoder_limits:
+            what, error = "logits are", _compare_logits(trial, runner, sample, adapter)
+        else:
+            what, error = "greedy choices are", _compare_choices(trial, runner, sample, adapter)
+    if not error <= tolerance:
+        result.failures.append(
+            f"the engine's {what} {error:.2g} standard deviations from the original's, and rounding explains "
+            f"{tolerance:.2g} at most. Verify its checkpoint to see whether a layer or the build is at fault"
+        )
+
+
+def _original_logits(trial: Trial, inputs: list[Tensor], vocab: int) -> Iterator[tuple[slice, Tensor]]:
+    """Blocks of the vocabulary, at every position of the last stack's input."""
+    memory = None
+    for stack, ids in zip(trial.stacks.values(), inputs, strict=True):
+        hidden, step = stack.begin(ids, memory)
+        for index in range(stack.spec.layers):
+            hidden = stack.layer(index)(hidden, step, Probe())
+        memory = stack.final_norm(hidden)
+    assert memory is not None
+    normed = memory.flatten(0, 1)
+    for tokens in row_blocks(min(vocab, trial.last.spec.vocab), max(normed.shape)):
+        yield tokens, trial.last.logits(normed, tokens)
+
+
+def _compare_logits(trial: Trial, runner: EngineRunner, sample: Sample, adapter: int | None) -> float:
+    found = torch.cat([torch.from_numpy(runner.logits(row, adapter=adapter)) for row in sample.rows])
+    comparison = LogitComparison(torch.tensor(sample.targets()).flatten())
+    for tokens, expected in _original_logits(trial, [torch.tensor(sample.rows)], found.shape[1]):
+        comparison.add(found[:, tokens], expected)
+    trial.result.logits = comparison.result()
+    return trial.result.logits.relative_error
+
+
+def _compare_choices(trial: Trial, runner: EngineRunner, sample: Sample, adapter: int | None) -> float:
+    """The original scores the engine's own continuations, so that one near tie does not spoil all that follows."""
+    text = [token for row in sample.rows for token in row]
+    length = max(len(sample.rows[0]) // _PROMPTS, 1)
+    prompts = [text[at : at + length] for at in range(0, len(text) - length + 1, length)]
+    outputs = [runner.generate(prompt, length, adapter=adapter) for prompt in prompts]
+    vocab = trial.last.spec.vocab
+    chosen = torch.tensor([output + [-1] * (length - len(output)) for output in outputs])
+    fed = chosen.clamp(0, vocab - 1)[:, :-1]
+    *encoder, (ids, _) = trial.inputs(replace(sample, rows=prompts))
+    ids = torch.cat([ids[:, :1] if encoder else ids, fed], 1)
+    targets = torch.cat([torch.full_like(ids[:, length:], -1), chosen], 1).flatten()
+    summary = LogitSummary(targets)
+    for _, block in _original_logits(trial, [*(part for part, _ in encoder), ids], vocab):
+        summary.add(block.cpu().double())
+    made = targets >= 0
+    shortfall = ((summary.best - summary.target_logit) / summary.spread)[made].square().mean().sqrt().item()
+    trial.result.greedy = GreedyAgreement(
+        int(made.sum()), (summary.choice == targets)[made].double().mean().item(), shortfall
+    )
+    if not runner.engine.encoder_limits:
+        trial.result.notes.append(
+            "The engine returns no logits, so only its greedy choices are judged. "
+            "For a finer check, build it with `-- --gather_context_logits`."
+        )
+    return shortfall

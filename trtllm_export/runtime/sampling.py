@@ -1,0 +1,78 @@
+"""How the next token is chosen."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trtllm_export.errors import ExportError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "temperature": (lambda value: 0 <= value < math.inf, "0 or more"),
+    "top_k": (lambda value: isinstance(value, int) and value >= 0, "a whole number, 0 or more"),
+    "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "repetition_penalty": (lambda value: 0 < value < math.inf, "above 0"),
+    "max_new_tokens": (lambda value: isinstance(value, int) and value >= 1, "a whole number, 1 or more"),
+}
+
+
+def check_settings(settings: dict[str, Any], where: str = "") -> None:
+    for name, (valid, expected) in _RANGES.items():
+        value = settings.get(name)
+        if value is not None and not (isinstance(value, int | float) and valid(value)):
+            raise ExportError(f"{name} cannot be {value!r}{where}", f"It must be {expected}.")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are transformers' own."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 50  # 0 is no limit
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int = 128
+
+    @staticmethod
+    def resolve(given: dict[str, Any], greedy: bool, defaults: dict[str, Any], label: str) -> "Sampling":
+        """What is not given comes from the model's generation config. Any sampling option turns sampling on."""
+        given = {name: value for name, value in given.items() if value is not None}
+        stored = {name: defaults[name] for name in _RANGES if name not in given and defaults.get(name) is not None}
+        check_settings(stored, f", as in the generation config of {label}")
+        sampled = defaults.get("do_sample") or given.keys() & {"temperature", "top_k", "top_p"}
+        return Sampling(**(stored | given | ({} if sampled and not greedy else {"temperature": 0.0})))
+
+    def chooser(self, seed: int) -> Callable[[list[int], "Tensor"], int]:
+        """Chooses a sequence's next token. Each sequence has its own generator, so a batch changes nothing."""
+        import torch
+
+        processors, generator = self._processors(), torch.Generator().manual_seed(seed)
+
+        def choose(history: list[int], logits: "Tensor") -> int:
+            scores = logits[None]
+            if processors:
+                ids = torch.tensor([history])
+                for processor in processors:
+                    scores = processor(ids, scores)
+            if not self.temperature or scores.max().isinf():  # the second is a temperature too small for float32
+                return int((logits if self.temperature else scores).argmax())
+            return int(torch.multinomial(scores.softmax(-1), 1, generator=generator))
+
+        return choose
+
+    def _processors(self) -> list[Any]:
+        if not self.temperature and self.repetition_penalty == 1:
+            return []
+        from transformers.generation import logits_process as steps
+
+        processors: list[Any] = []
+        if self.repetition_penalty != 1:
+            processors.append(steps.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty)))
+        if self.temperature:
+            processors.append(steps.TemperatureLogitsWarper(float(self.temperature)))
+            processors += [steps.TopKLogitsWarper(self.top_k)] if self.top_k else []
+            processors += [steps.TopPLogitsWarper(self.top_p)] if self.top_p < 1 else []
+        return processors

@@ -1,0 +1,49 @@
+"""Telling a wrong FP8 scale from the loss that FP8 has anyway."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trtllm_export.runtime.interface import Layer
+from trtllm_export.runtime.metrics import relative_error
+from trtllm_export.runtime.results import PartError
+from trtllm_export.runtime.rounding import FP8_MAX, round_to_fp8
+from trtllm_export.runtime.stored import FP8
+from trtllm_export.runtime.tolerances import roundoff
+
+WEIGHT_SIZE_TOLERANCE = 0.01  # rounding is unbiased: it moves a matrix's norm by far less
+# Headroom is the largest value that a scale can hold, over the largest that was seen.
+FITTING_HEADROOM = (0.5, 64.0)  # what another text explains; whatever is lost then is the format's own loss
+MOST_HEADROOM = 2048.0
+
+
+def weight_scale_errors(model: Layer, original: Layer) -> list[PartError]:
+    expected = original.weight_energy()
+    return [
+        PartError(f"{site} weight scale", abs(math.sqrt(found / expected[site]) - 1), WEIGHT_SIZE_TOLERANCE)
+        for site, found in model.weight_energy().items()
+        if expected.get(site)
+    ]
+
+
+def activation_scale_errors(seen: dict[tuple[str, float], list[Tensor]]) -> list[PartError]:
+    """`seen` holds the values that each site and scale was given."""
+    peaks: dict[str, float] = {}
+    for (site, _), tensors in seen.items():
+        peaks[site] = max(peaks.get(site, 0.0), *(values.abs().max().item() for values in tensors))
+    errors = []
+    for (site, scale), tensors in seen.items():
+        headroom = FP8_MAX * scale / peaks[site] if peaks[site] else 1.0
+        if FITTING_HEADROOM[0] <= headroom <= FITTING_HEADROOM[1]:
+            continue
+        part = "KV cache scale" if site == "kv" else f"{site} activation scale"
+        customary = site == "kv" and scale == 1  # the floor that ModelOpt puts under a cache's scale
+        if headroom > MOST_HEADROOM and not customary:
+            errors.append(PartError(f"{part} ({headroom:,.0f} times the range in use)", 1.0, roundoff(FP8)))
+            continue
+        values = torch.cat([values.flatten(0, -2) for values in tensors])
+        rounded = round_to_fp8(values, scale)
+        overall = ((rounded - values).norm() / values.norm()).item()  # clipping a few huge values is ruinous too
+        errors.append(PartError(part, max(relative_error(rounded, values), overall), 2 * roundoff(FP8)))
+    return [error for error in errors if error.fails]

@@ -1,0 +1,36 @@
+"""Timing token generation in torch, with no tokenizer or sampling in the way."""
+
+import time
+
+from trtllm_export.errors import needs_extra
+from trtllm_export.options import DtypeName, PathArg
+
+
+class Timer:
+    def __init__(self, model: PathArg, device: str, dtype: DtypeName | None) -> None:
+        with needs_extra("runtime", "running a checkpoint"):
+            from trtllm_export.runtime.forms import open_model
+            from trtllm_export.runtime.stored import find_device
+
+        form = open_model(model, {}, dtype).form
+        self.vocab, self.context, _ = form.sizes()
+        self._runner = form.runner(find_device(device), dtype)
+
+    def token_times(self, prompt_ids: list[list[int]], new_tokens: int) -> list[float]:
+        """Seconds from the start until each step's greedy tokens, for the prompts as one batch. Nothing ends early."""
+        import torch
+
+        started, times = time.perf_counter(), []
+        with torch.inference_mode():
+            logits, advance = self._runner.start(prompt_ids)
+            while True:
+                tokens = logits.argmax(-1)
+                tokens.tolist()  # waits for the device
+                times.append(time.perf_counter() - started)
+                if len(times) >= new_tokens:
+                    return times
+                logits = advance(tokens)
+
+
+def load_timer(model: PathArg, device: str = "cpu", dtype: DtypeName | None = None) -> Timer:
+    return Timer(model, device, dtype)
