@@ -1,0 +1,132 @@
+# What decoders have in common. Every family extends this and states only what differs; see docs/model-maps.md.
+# In a name, * is `weight` or `bias`. Roles that share a name are fused in one tensor.
+decoder:
+  when: {stack: causal}
+
+  roles:
+    embedding:
+      {shape: [vocab, hidden], at: start, split: table,
+       mcore: embedding.word_embeddings.*, legacy: language_model.embedding.word_embeddings.*,
+       hf: model.embed_tokens.*, trtllm: transformer.vocab_embedding.*}
+    positions:
+      {shape: [context, hidden], at: start, split: table, when: {positions: learned},
+       mcore: embedding.position_embeddings.*, legacy: language_model.embedding.position_embeddings.*,
+       trtllm: transformer.position_embedding.*}
+
+    attn.norm:
+      {shape: [hidden], norm: true, bias: norm_bias,
+       mcore: [self_attention.linear_qkv.layer_norm_*, input_layernorm.*], legacy: input_layernorm.*,
+       hf: input_layernorm.*, trtllm: input_layernorm.*}
+    attn.q:
+      {shape: [q_size, hidden], split: rows, bias: qkv_bias, site: qkv,
+       mcore: self_attention.linear_qkv.*, legacy: self_attention.query_key_value.*,
+       hf: self_attn.q_proj.*, trtllm: attention.qkv.*}
+    attn.k:
+      {shape: [kv_size, hidden], split: kv_heads, bias: qkv_bias, site: qkv,
+       mcore: self_attention.linear_qkv.*, legacy: self_attention.query_key_value.*,
+       hf: self_attn.k_proj.*, trtllm: attention.qkv.*}
+    attn.v:
+      {shape: [kv_size, hidden], split: kv_heads, bias: qkv_bias, site: qkv,
+       mcore: self_attention.linear_qkv.*, legacy: self_attention.query_key_value.*,
+       hf: self_attn.v_proj.*, trtllm: attention.qkv.*}
+    attn.q_norm:
+      {shape: [head_size], norm: true, bias: norm_bias, when: {qk_norm: true},
+       mcore: self_attention.q_layernorm.*, hf: self_attn.q_norm.*, trtllm: attention.q_layernorm.*}
+    attn.k_norm:
+      {shape: [head_size], norm: true, bias: norm_bias, when: {qk_norm: true},
+       mcore: self_attention.k_layernorm.*, hf: self_attn.k_norm.*, trtllm: attention.k_layernorm.*}
+    attn.out:
+      {shape: [hidden, q_size], split: columns, bias: out_bias, site: dense,
+       mcore: self_attention.linear_proj.*, legacy: self_attention.dense.*,
+       hf: self_attn.o_proj.*, trtllm: attention.dense.*}
+
+    mlp.norm:
+      {shape: [hidden], norm: true, bias: norm_bias,
+       mcore: [mlp.linear_fc1.layer_norm_*, pre_mlp_layernorm.*], legacy: post_attention_layernorm.*,
+       hf: post_attention_layernorm.*, trtllm: post_layernorm.*}
+    mlp.gate:  # the branch that passes through the activation: the only one, if the MLP is not gated
+      {shape: [ffn, hidden], split: rows, bias: mlp_bias, site: fc, when: {dense: true},
+       mcore: mlp.linear_fc1.*, legacy: mlp.dense_h_to_4h.*, hf: mlp.gate_proj.*, trtllm: mlp.fc.*}
+    mlp.up:  # TensorRT-LLM calls this one the gate
+      {shape: [ffn, hidden], split: rows, bias: mlp_bias, site: fc, when: {dense: true, gated: true},
+       mcore: mlp.linear_fc1.*, legacy: [mlp.dense_h_to_4h_2.*, mlp.dense_h_to_4h.*],
+       hf: mlp.up_proj.*, trtllm: mlp.gate.*}
+    mlp.down:
+      {shape: [hidden, ffn], split: columns, bias: mlp_bias, site: proj, when: {dense: true},
+       mcore: mlp.linear_fc2.*, legacy: mlp.dense_4h_to_h.*, hf: mlp.down_proj.*, trtllm: mlp.proj.*}
+
+    # A name without {expert} stacks the experts along a first axis.
+    moe.router:
+      {shape: [experts, hidden], when: {dense: false}, mcore: mlp.router.*, hf: mlp.gate.*, trtllm: mlp.router.*}
+    moe.gate:
+      {shape: [ffn, hidden], at: expert, split: rows, site: fc, when: {dense: false},
+       mcore: "mlp.experts.{expert}.linear_fc1.*", hf: "mlp.experts.{expert}.gate_proj.*", trtllm: mlp.fc.*}
+    moe.up:
+      {shape: [ffn, hidden], at: expert, split: rows, site: fc, when: {dense: false},
+       mcore: "mlp.experts.{expert}.linear_fc1.*", hf: "mlp.experts.{expert}.up_proj.*", trtllm: mlp.fc.*}
+    moe.down:
+      {shape: [hidden, ffn], at: expert, split: columns, site: proj, when: {dense: false},
+       mcore: "mlp.experts.{expert}.linear_fc2.*", hf: "mlp.experts.{expert}.down_proj.*", trtllm: mlp.proj.*}
+
+    final_norm:
+      {shape: [hidden], at: end, norm: true, bias: norm_bias,
+       mcore: decoder.final_layernorm.*, legacy: language_model.encoder.final_layernorm.*,
+       hf: model.norm.*, trtllm: transformer.ln_f.*}
+    head:
+      {shape: [vocab, hidden], at: end, split: vocabulary, bias: head_bias,
+       mcore: output_layer.*, legacy: language_model.output_layer.*, hf: lm_head.*, trtllm: lm_head.*}
+
+  mcore:
+    layer: decoder.layers.{layer}.
+    layouts: {self_attention.linear_qkv.*: by_kv_head}
+    ignore:
+      "*rotary_pos_emb.inv_freq": recomputed from the config, since the stored copy is rounded
+
+  legacy:
+    layer: language_model.encoder.layers.{layer}.
+    layouts: {self_attention.query_key_value.*: by_kv_head}
+    ignore:
+      "*rotary_pos_emb.inv_freq": recomputed from the config, since the stored copy is rounded
+      word_embeddings.weight: the last pipeline stage's copy of the embedding
+
+  hf:
+    layer: model.layers.{layer}.
+    optional_prefix: model.
+    ignore:
+      "*rotary_emb.inv_freq": recomputed from the config, since the stored copy is rounded
+    config:
+      hidden_size: $hidden
+      intermediate_size: $ffn
+      num_hidden_layers: $layers
+      num_attention_heads: $heads
+      num_key_value_heads: $kv_heads
+      head_dim: $head_size
+      vocab_size: $vocab
+      max_position_embeddings: $context
+      hidden_act: $hf_activation
+      rms_norm_eps: $norm_eps
+      rope_theta: $rope_base
+      rope_scaling: $hf_rope_scaling
+      tie_word_embeddings: $tied
+    defaults: {rms_norm_eps: 1.0e-6}
+
+  trtllm:
+    layer: transformer.layers.{layer}.
+    layouts: {attention.qkv.*: by_head_if_normed}
+    float32: [moe.router]
+    allows: {tied: [false, true]}  # the head is always written
+    config:
+      hidden_size: $hidden
+      intermediate_size: $ffn
+      num_hidden_layers: $layers
+      num_attention_heads: $heads
+      num_key_value_heads: $kv_heads
+      head_size: $head_size
+      vocab_size: $vocab
+      max_position_embeddings: $context
+      hidden_act: $trtllm_activation
+      norm_epsilon: $norm_eps
+      position_embedding_type: $trtllm_positions
+      rotary_base: $rope_base
+      rotary_scaling: $trtllm_rope_scaling
+      runtime_defaults: $trtllm_windows

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
+
+from trtllm_export.errors import ExportError, listing
 
 PathArg = str | PathLike[str]
 Format = Literal["trtllm", "hf", "nemo"]
@@ -41,3 +43,23 @@ class ConvertOptions(SourceOptions, TargetOptions, total=False):
     device: str  # for calibration
     ranks: Sequence[int] | None
     ray: str | None
+
+
+_CHOICES = {"format": Format, "dtype": DtypeName, "quantize": Quantization, "kv_cache": Literal["fp8"]}
+_COUNTS = ("tp", "pp", "ep", "sliding_window", "context_length")
+
+
+def check_options(options: Mapping[str, Any], kind: Any) -> None:
+    """What the command line's parser checks, for callers in Python."""
+    for name, value in options.items():
+        if name not in kind.__annotations__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value is not None and name in _CHOICES and value not in get_args(_CHOICES[name]):
+            raise ExportError(f"{name} cannot be {value!r}", f"Use {listing(get_args(_CHOICES[name]))}.")
+        if value is not None and name in _COUNTS and (type(value) is not int or value < 1):
+            raise ExportError(f"{name} cannot be {value!r}", "Use a whole number, 1 or more.")
+
+
+def select(options: Mapping[str, Any], kind: Any) -> Any:
+    """The options that belong to the TypedDict `kind`."""
+    return {name: value for name, value in options.items() if name in kind.__annotations__}

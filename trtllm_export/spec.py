@@ -86,3 +86,36 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def norm_bias(self) -> bool:
         return self.norm == "layer"
+
+
+# What NeMo calls each field, for messages. Fields that are absent here have no single counterpart.
+NEMO_FIELDS = {
+    "layers": "num_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_query_groups",
+    "head_size": "kv_channels",
+    "ffn": "ffn_hidden_size",
+    "q_size": "num_attention_heads * kv_channels",
+    "kv_size": "num_query_groups * kv_channels",
+    "norm": "normalization",
+    "norm_eps": "layernorm_epsilon",
+    "qk_norm": "qk_layernorm",
+    "positions": "position_embedding_type",
+    "rope_base": "rotary_base",
+    "rope_share": "rotary_percent",
+    "rope_interleaved": "rotary_interleaved",
+    "window": "window_size",
+    "scaled_embedding": "apply_embedding_scaling",
+    "score_scalar": "softmax_scale",
+    "score_cap": "attn_logit_softcapping",
+    "logit_cap": "final_logit_softcapping",
+    "experts": "num_moe_experts",
+    "top_k": "moe_router_topk",
+    "renormalised": "moe_router_pre_softmax",
+}
+
+
+def describe_field(spec: ModelSpec, name: str) -> str:
+    """'rope_share = 0.5 (see rotary_percent)'."""
+    return f"{name} = {getattr(spec, name)}" + (f" (see {NEMO_FIELDS[name]})" if name in NEMO_FIELDS else "")

@@ -13,7 +13,7 @@ from isal import igzip_threaded, isal_zlib
 
 from trtllm_export import limits
 from trtllm_export.errors import ExportError, damaged, format_bytes
-from trtllm_export.storage.files import File, Folder, path_parts
+from trtllm_export.storage.files import File, Folder, Spool, path_parts
 
 Tree = dict[str, "Tree | File"]
 GZIP_MAGIC = b"\x1f\x8b"
@@ -57,7 +57,7 @@ def open_archive(file: File, scratch: Path | None = None) -> ArchiveFolder:
         if member.issparse():
             raise ExportError(f"{label} is stored as a sparse file", "Unpack the archive and pass the folder.")
         if member.isfile():
-            _insert(root, parts, File(label, file.path, member.offset_data, member.size, file.owner))
+            _insert(root, parts, File(label, file.path, member.offset_data, member.size, file.spool))
         elif member.islnk() or member.issym():
             beside = posixpath.dirname(member.name) if member.issym() else ""
             links.append((parts, posixpath.normpath(posixpath.join(beside, member.linkname))))
@@ -124,4 +124,4 @@ def _expand(file: File, scratch: Path | None) -> File:
     except (EOFError, isal_zlib.error, BadGzipFile) as error:
         raise damaged(file, f"Its gzip stream is truncated or corrupt ({error})") from error
     spool.flush()
-    return File(file.label, f"/dev/fd/{spool.fileno()}", 0, spool.tell(), spool)
+    return File(file.label, f"/dev/fd/{spool.fileno()}", 0, spool.tell(), Spool(spool, file.path))

@@ -6,11 +6,19 @@ import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from trtllm_export.errors import ExportError, damaged
 from trtllm_export.limits import check_limit
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+class Spool(NamedTuple):
+    """The nameless scratch file into which an archive was expanded. It lasts as long as a File refers to it."""
+
+    stream: IO[bytes]
+    archive: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,10 +29,15 @@ class File:
     path: str
     offset: int
     size: int
-    owner: object = field(default=None, compare=False, repr=False)  # keeps a scratch file open
+    spool: Spool | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.label
+
+    @property
+    def origin(self) -> str:
+        """The path of the user's own file."""
+        return self.spool.archive if self.spool else self.path
 
     @staticmethod
     def at(path: Path) -> File:
@@ -34,7 +47,7 @@ class File:
         if start < 0 or size < 0 or start + size > self.size:
             self.refuse_lfs_pointer()
             raise damaged(self, f"It is truncated: bytes {start:,} to {start + size:,} are needed, of {self.size:,}")
-        return File(self.label, self.path, self.offset + start, size, self.owner)
+        return File(self.label, self.path, self.offset + start, size, self.spool)
 
     def peek(self, size: int) -> bytes:
         """Up to `size` bytes from the start."""

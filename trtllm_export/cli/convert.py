@@ -1,0 +1,62 @@
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trtllm_export.cli import common
+from trtllm_export.errors import format_bytes, listing
+
+if TYPE_CHECKING:
+    from trtllm_export.conversion import Conversion
+
+
+@click.command()
+@click.argument("source")
+@click.option("-o", "--out", required=True, metavar="OUT", help="The folder to write, or with --format nemo the file.")
+@common.format_option
+@common.target_options
+@common.source_options
+@common.device_option
+@click.option(
+    "--ranks", metavar="0-3,8", callback=common.parse_ranks, help="Write only these; other jobs write the rest."
+)
+@click.option("--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export, once the new one is complete.")
+@click.option("--dry-run", is_flag=True, help="Show the plan and the disk that it needs, and write nothing.")
+def command(source: str, out: str, dry_run: bool, **options: Any) -> None:
+    """Convert a NeMo or Hugging Face checkpoint."""
+    started = time.monotonic()
+    from trtllm_export.conversion import convert
+
+    with common.progress_display("writing") as progress:
+        conversion = convert(source, out, dry_run=dry_run, progress=progress, **options)
+    common.echo_notes(conversion.notes)
+    if dry_run:
+        _show_plan(conversion)
+        return
+    kept = f", {conversion.kept} of {len(conversion.files)} weight files kept from an earlier run" * bool(
+        conversion.kept
+    )
+    click.echo(f"Wrote {out}: {_summary(conversion)}, in {time.monotonic() - started:.1f} s{kept}.")
+    if missing := conversion.missing_ranks:
+        click.echo(
+            f"It is complete once other jobs have written rank{'s' * (len(missing) > 1)} {listing(missing, 'and')}."
+        )
+
+
+def _summary(conversion: "Conversion") -> str:
+    plan = conversion.plan
+    return f"{conversion.checkpoint.model_type} as {plan.format}, {plan.dtype}, {format_bytes(conversion.size)}"
+
+
+def _show_plan(conversion: "Conversion") -> None:
+    click.echo(f"Would write {conversion.out}: {_summary(conversion)}")
+    rows = [(file.path, f"{format_bytes(file.size):>9}  {len(file.tensors):,} tensors") for file in conversion.files]
+    rows += [(path, "") for path in conversion.plan.documents]
+    if (tokenizer := conversion.checkpoint.tokenizer) and not conversion.checkpoint.adapter:
+        rows.append(("tokenizer", f"{tokenizer.kind}, {tokenizer.size:,} tokens"))
+    width = max(len(name) for name, _ in rows)
+    for name, detail in rows:
+        click.echo(f"  {name:{width}}  {detail}".rstrip())
+    verdict = ", which is too little" * (conversion.size > conversion.free_bytes)
+    click.echo(f"Disk needed: {format_bytes(conversion.size)}. Free: {format_bytes(conversion.free_bytes)}{verdict}.")

@@ -1,0 +1,118 @@
+import dataclasses
+import json
+import shutil
+import textwrap
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trtllm_export.cli import common
+from trtllm_export.errors import format_bytes
+
+if TYPE_CHECKING:
+    from trtllm_export.inspection import Inspection
+
+_FORMATS = {
+    "nemo1": "NeMo 1",
+    "nemo2": "NeMo 2",
+    "bridge": "Megatron-Bridge",
+    "lightning": "Lightning checkpoint",
+    "hf": "Hugging Face",
+    "trtllm": "TensorRT-LLM checkpoint",
+    "qnemo": "ModelOpt .qnemo",
+}
+_SIZES = {
+    "layers": "{:,} layers",
+    "hidden": "hidden {:,}",
+    "heads": "{:,} heads",
+    "kv_heads": "{:,} KV heads",
+    "head_size": "head size {:,}",
+    "ffn": "MLP {:,}",
+    "experts": "{:,} experts",
+    "top_k": "{:,} active",
+    "vocab": "vocabulary {:,}",
+    "context": "context {:,}",
+    "window": "window {:,}",
+}
+_LABEL = 13
+
+
+@click.command()
+@click.argument("source")
+@common.source_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+def command(source: str, as_json: bool, **options: Any) -> None:
+    """Show what a checkpoint is, how it can be split, and anything suspect."""
+    from trtllm_export.inspection import inspect
+
+    report = inspect(source, **options)
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(report) | {"tp_sizes": report.tp_sizes}, indent=2))
+        return
+    width = min(shutil.get_terminal_size((120, 24)).columns, 120) - _LABEL
+    for label, text in _rows(report):
+        lines = textwrap.wrap(" ".join(text.split()), max(width, 40), break_long_words=False, break_on_hyphens=False)
+        click.echo(f"{label:{_LABEL}}" + f"\n{'':{_LABEL}}".join(lines))
+
+
+def _rows(report: "Inspection") -> Iterator[tuple[str, str]]:
+    yield "Source", report.source
+    yield "Format", f"{_FORMATS[report.format]}, {report.storage}"
+    kind = f"{report.model_type} ({report.family} family)" if report.family else report.model_type
+    if adapter := report.adapter:
+        kind = f"LoRA adapter of rank {adapter['rank']} and alpha {adapter['alpha']:g} for {kind}"
+    yield "Model", kind + (f", {report.parameters:,} parameters" if report.parameters else "")
+    if report.encoder_spec:
+        yield "Encoder", _sizes(report.encoder_spec)
+    yield "Decoder" if report.encoder_spec else "Sizes", _sizes(report.spec, has_vocabulary=not adapter)
+    if "norm" in report.spec:
+        yield "Layers", _mathematics(report.spec)
+    stored = ", ".join(f"{format_bytes(size)} of {dtype}" for dtype, size in report.stored_bytes.items())
+    yield "Weights", f"{stored}; exported as {report.dtype}" if stored else report.dtype
+    if report.quantization:
+        yield "Quantised", report.quantization
+    yield "Tokenizer", _tokenizer(report.tokenizer) if report.tokenizer else "none"
+    if report.bytes_per_rank:
+        yield "Per rank", ", ".join(f"TP {tp}: {format_bytes(size)}" for tp, size in report.bytes_per_rank.items())
+    if report.kv_bytes_per_token:
+        yield "KV cache", f"{format_bytes(report.kv_bytes_per_token)} a token, over all ranks"
+    if able := [format for format, refusal in report.targets.items() if refusal is None]:
+        yield "Targets", ", ".join(able)
+    yield from ((f"Not {format}", refusal) for format, refusal in report.targets.items() if refusal)
+    yield from (("Ignored", f"{count} tensors: {reason}") for reason, count in report.ignored_tensors.items())
+    if report.unknown_fields:
+        yield (
+            "Unknown",
+            "These config fields are not understood, and have no effect: " + ", ".join(report.unknown_fields),
+        )
+    yield from (("Note", note) for note in report.notes)
+    yield from (("Problem", problem.replace("\n", ". ", 1)) for problem in report.problems)
+
+
+def _sizes(spec: dict[str, Any], has_vocabulary: bool = True) -> str:
+    shown = (name for name in _SIZES if spec.get(name) and (has_vocabulary or name != "vocab"))
+    return ", ".join(_SIZES[name].format(spec[name]) for name in shown)
+
+
+def _mathematics(spec: dict[str, Any]) -> str:
+    words = ["RMSNorm" if spec["norm"] == "rms" else "LayerNorm", "gated " * spec["gated"] + spec["activation"]]
+    words.append(
+        f"RoPE with base {spec['rope_base']:,.0f}" if spec["positions"] == "rope" else f"{spec['positions']} positions"
+    )
+    if scaling := spec["rope_scaling"]:
+        words.append(f"{scaling['kind']} scaling by {scaling['factor']:g}")
+    return ", ".join([*words, "tied head" if spec["tied"] else "separate head"])
+
+
+def _tokenizer(tokenizer: dict[str, Any]) -> str:
+    if "kind" not in tokenizer:
+        return f"in {tokenizer['origin']}"
+    ids = [
+        f"{name.removesuffix('_token_id').upper()} {value}" for name, value in tokenizer.items() if name.endswith("_id")
+    ]
+    template = ["chat template"] * tokenizer["chat_template"]
+    return (
+        ", ".join([tokenizer["kind"], f"{tokenizer['size']:,} tokens", *ids, *template])
+        + f"; from {tokenizer['origin']}"
+    )

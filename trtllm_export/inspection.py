@@ -1,0 +1,153 @@
+"""`inspect`: what a checkpoint is and what can be made of it, from its config and index alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from trtllm_export.dtypes import DTYPES
+from trtllm_export.errors import ExportError
+from trtllm_export.options import PathArg, SourceOptions
+from trtllm_export.plan.matching import TARGETS, require_expressible
+from trtllm_export.sources.binding import Stack
+from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
+from trtllm_export.targets.nemo import nemo_config
+from trtllm_export.targets.splitting import Split, legal_tp_sizes
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from trtllm_export.engine.checkpoint import TrtllmCheckpoint
+
+
+@dataclass
+class Inspection:
+    source: str
+    format: str  # nemo1, nemo2, bridge, lightning, hf, trtllm or qnemo
+    storage: str
+    model_type: str
+    dtype: str  # that an export has by default
+    spec: dict[str, Any]
+    family: str | None = None
+    encoder_spec: dict[str, Any] | None = None
+    parameters: int | None = None
+    stored_bytes: dict[str, int] = field(default_factory=dict)  # by dtype
+    tokenizer: dict[str, Any] | None = None
+    adapter: dict[str, Any] | None = None
+    quantization: str | None = None
+    bytes_per_rank: dict[int, int] = field(default_factory=dict)  # of weights, for each legal TP size
+    kv_bytes_per_token: int | None = None  # over all ranks, before any head is duplicated
+    targets: dict[str, str | None] = field(default_factory=dict)  # why each is refused; None if it is not
+    ignored_tensors: dict[str, int] = field(default_factory=dict)
+    unknown_fields: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # what `convert` would refuse
+
+    @property
+    def tp_sizes(self) -> list[int]:
+        return list(self.bytes_per_rank)
+
+
+def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
+    try:
+        checkpoint = open_checkpoint(source, **options)
+    except ExportError:
+        from trtllm_export.engine.checkpoint import open_trtllm_checkpoint
+
+        if converted := open_trtllm_checkpoint(source):
+            return _inspect_converted(converted)
+        raise
+    stored: Counter[str] = Counter()
+    for tensor in checkpoint.weights.tensors.values():
+        stored[tensor.dtype] += tensor.size
+    report = Inspection(
+        checkpoint.label,
+        checkpoint.format,
+        checkpoint.weights.storage,
+        checkpoint.model_type,
+        checkpoint.dtype,
+        msgspec.to_builtins(checkpoint.spec),
+        family=checkpoint.family,
+        encoder_spec=msgspec.to_builtins(checkpoint.stacks["encoder"].spec) if "encoder" in checkpoint.stacks else None,
+        stored_bytes=dict(stored),
+        ignored_tensors=dict(Counter(checkpoint.weights.ignored.values())),
+        unknown_fields=checkpoint.unknown_fields,
+        notes=list(dict.fromkeys(checkpoint.notes)),
+        problems=[str(fault) for fault in checkpoint.faults],
+    )
+    if tokenizer := checkpoint.tokenizer:
+        ids = {name: value for name, value in tokenizer.generation.items() if name.endswith("_token_id")}
+        facts = {"kind": tokenizer.kind, "origin": tokenizer.origin, "size": tokenizer.size}
+        report.tokenizer = facts | {"chat_template": tokenizer.has_chat_template} | ids
+    if adapter := checkpoint.adapter:
+        report.adapter = {"rank": adapter.rank, "alpha": adapter.alpha, "base": adapter.base}
+        report.parameters = sum(prod(tensor.shape) for tensor in checkpoint.weights.tensors.values())
+        report.notes.append("Merge this adapter into its base with --lora, or make a PEFT adapter with --format hf.")
+    else:
+        _add_sizes(report, checkpoint)
+        report.targets = {format: _refusal(checkpoint, format) for format in (*TARGETS, "nemo")}
+        report.problems += [str(checkpoint.missing_tokenizer)] if checkpoint.missing_tokenizer else []
+    return report
+
+
+def _add_sizes(report: Inspection, checkpoint: Checkpoint) -> None:
+    stacks, spec, itemsize = list(checkpoint.stacks.values()), checkpoint.spec, DTYPES[checkpoint.dtype].size
+    tied = spec.vocab * spec.hidden * spec.tied
+    report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - tied
+    for tp in legal_tp_sizes([stack.spec for stack in stacks]):
+        report.bytes_per_rank[tp] = itemsize * sum(_values_per_rank(stack, tp) for stack in stacks)
+    report.kv_bytes_per_token = 2 * spec.layers * spec.kv_size * itemsize
+
+
+def _values_per_rank(stack: Stack, tp: int) -> int:
+    """All layers and all experts are alike, so the first stands for the rest."""
+    target = stack.architecture.trtllm
+    split = Split(tp, parallel_embedding=bool(target and target.always_parallel_embedding))
+    total = 0
+    for slot, view in stack.views.items():
+        if not slot.layer and not slot.expert:
+            shard = split.shard(view, stack.architecture.roles[slot.role], slot, 0, stack.spec)
+            copies = (1 if slot.layer is None else stack.spec.layers) * (
+                1 if slot.expert is None else stack.spec.experts
+            )
+            total += shard.height * shard.width * copies
+    return total
+
+
+def _refusal(checkpoint: Checkpoint, format: str) -> str | None:
+    try:
+        if format == "nemo":
+            nemo_config(checkpoint)
+        else:
+            for stack in checkpoint.stacks.values():
+                require_expressible(stack.architecture, format, stack.spec, checkpoint)
+    except ExportError as error:
+        return error.details[0]
+    return None
+
+
+def _inspect_converted(checkpoint: TrtllmCheckpoint) -> Inspection:
+    config = checkpoint.config
+    keys = {"layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads"} | {
+        "kv_heads": "num_key_value_heads",
+        "ffn": "intermediate_size",
+        "vocab": "vocab_size",
+        "context": "max_position_embeddings",
+    }
+    modes = [checkpoint.quantization, checkpoint.kv_quantization and f"{checkpoint.kv_quantization} KV cache"]
+    return Inspection(
+        str(checkpoint.path),
+        checkpoint.format,
+        "safetensors",
+        config["architecture"],
+        config["dtype"],
+        {name: config[key] for name, key in keys.items() if config.get(key)},
+        tokenizer={"origin": origin} if (origin := checkpoint.tokenizer_origin) else None,
+        quantization=", ".join(filter(None, modes)) or None,
+        bytes_per_rank={checkpoint.tp: max(checkpoint.rank_bytes)},
+        notes=[f"It is ready for `build`, and fixed at TP {checkpoint.tp} and PP {checkpoint.pp}."],
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints to a ModelSpec and tensors by role. Nothing here knows a target."""

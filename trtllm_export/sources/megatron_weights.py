@@ -1,0 +1,116 @@
+"""Megatron's weights in any storage, brought to one form: a name for each layer's and each expert's own tensor."""
+
+import re
+from typing import Any
+
+from trtllm_export import limits
+from trtllm_export.errors import ExportError, damaged
+from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.locate import Location
+from trtllm_export.sources.rank_files import read_rank_files
+from trtllm_export.spec import Size
+from trtllm_export.storage.documents import read_json
+from trtllm_export.storage.files import Folder
+from trtllm_export.storage.tensors import StoredTensor, Weights, join
+from trtllm_export.storage.torch_dist import read_torch_dist
+from trtllm_export.storage.zarr import read_zarr
+
+_WRAPPERS = re.compile(r"^(?:(?:model|module)\.)+|(?<=^enc_dec_model\.)module\.")
+_STACKED = re.compile(r"(decoder\.layers\.)(\D.*)")
+_GATED = re.compile(r"(linear_fc1|dense_h_to_4h|hto4h_adapter\.linear_out)\.(weight|bias)$")
+
+
+def _reason_to_skip(name: str) -> str | None:
+    if name.startswith(("optimizer.", "chained_")):
+        return "optimizer state"
+    return "training state" if name.startswith(("rng_state", "common_state", "rerun_state")) else None
+
+
+def read_megatron_weights(location: Location, fields: Fields) -> tuple[Weights, int]:
+    """The weights, and into how many [gate; up] pairs the saving ranks cut each gated matrix."""
+    root = location.folder
+    if location.format == "nemo2":
+        folder = root.folder("weights") or (root if root.file(".metadata") else None)
+        if folder is None:
+            raise ExportError(f"{root} lacks weights/", "Copy the whole checkpoint again.")
+        return _read_distributed(folder)
+    if location.format == "bridge" or (location.format == "lightning" and not location.name):
+        return _read_distributed(root)
+    if location.format == "nemo1" and (folder := root.folder("model_weights")):
+        return _read_distributed(folder.folder("weights") or folder)
+    tp, pp = (fields.get(f"{kind}_model_parallel_size", Size, 1) for kind in ("tensor", "pipeline"))
+    name = location.name or "model_weights.ckpt"
+    return read_rank_files(root, name, (tp, pp), fields.get("num_layers", Size, 0), _reason_to_skip)
+
+
+def _read_distributed(folder: Folder) -> tuple[Weights, int]:
+    description = folder.file("metadata.json")
+    backend: Any = read_json(description).get("sharded_backend") if description else "torch_dist"
+    if backend == "torch_dist":
+        return read_torch_dist(folder, _reason_to_skip), 1
+    if backend != "zarr":
+        raise ExportError(f"{folder} has the unsupported sharded_backend {backend}", "Supported: torch_dist and zarr.")
+    weights = read_zarr(folder, _reason_to_skip)
+    # Since November 2023 each rank writes its gate and up rows apart, so fc1 has twice the chunks of QKV.
+    qkv, fc1 = (
+        next(
+            (len(tensor.chunks) // tensor.shape[0] for name, tensor in weights.tensors.items() if name.endswith(end)), 0
+        )
+        for end in ("layers.self_attention.linear_qkv.weight", "layers.mlp.linear_fc1.weight")
+    )
+    return weights, fc1 if fc1 == qkv > 1 else 1
+
+
+def put_gates_first(weights: Weights, pairs: int) -> None:
+    """Turn each rank's [gate; up] into all gate rows, then all up rows."""
+    for name, tensor in weights.tensors.items():
+        if _GATED.search(name) and name.replace("h_to_4h.", "h_to_4h_2.") not in weights.tensors.keys() - {name}:
+            stacked = bool(_STACKED.search(name))
+            ordered = [_gates_first(matrix, pairs) for matrix in (tensor.unstack() if stacked else [tensor])]
+            weights.tensors[name] = _restack(tensor, ordered) if stacked else ordered[0]
+
+
+def _gates_first(tensor: StoredTensor, pairs: int) -> StoredTensor:
+    if not tensor.shape or tensor.shape[0] % (2 * pairs):
+        raise damaged(tensor, f"Its shape {list(tensor.shape)} is not that of {pairs} pairs of gate and up rows")
+    height = tensor.shape[0] // (2 * pairs)
+    order = [*range(0, 2 * pairs, 2), *range(1, 2 * pairs, 2)]
+    return join([tensor.take(range(index * height, (index + 1) * height)) for index in order], 0)
+
+
+def _restack(like: StoredTensor, layers: list[StoredTensor]) -> StoredTensor:
+    chunks = [
+        chunk._replace(offsets=(index, *chunk.offsets), sizes=(1, *chunk.sizes))
+        for index, layer in enumerate(layers)
+        for chunk in layer.chunks
+    ]
+    return StoredTensor(like.name, like.shape, like.dtype, chunks, like.home)
+
+
+def bare_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def by_layer_and_expert(weights: Weights) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for stored_name, tensor in weights.tensors.items():
+        named = {bare_name(stored_name).replace("experts.local_experts.", "experts."): tensor}
+        if match := _STACKED.fullmatch(bare_name(stored_name)):
+            named = {f"{match[1]}{i}.{match[2]}": it for i, it in enumerate(_unstack(tensor, limits.LAYERS, "layers"))}
+        if "experts.experts." in stored_name:
+            named = {
+                name.replace("experts.experts.", f"experts.{index}."): expert
+                for name, experts in named.items()
+                for index, expert in enumerate(_unstack(experts, limits.EXPERTS, "experts"))
+            }
+        if twice := named.keys() & tensors.keys():
+            raise damaged(tensor, f"{min(twice)} is stored twice")
+        tensors |= named
+    return tensors
+
+
+def _unstack(tensor: StoredTensor, limit: int, unit: str) -> list[StoredTensor]:
+    if len(tensor.shape) < 2:
+        raise damaged(tensor, f"Its shape {list(tensor.shape)} has no axis for the {unit}")
+    limits.check_limit(tensor, tensor.shape[0], limit, unit)
+    return tensor.unstack()

@@ -1,0 +1,68 @@
+"""CRC-32 of a file whose pieces pass by in any order, on any thread."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from isal.isal_zlib import crc32, crc32_combine
+
+from trtllm_export.errors import damaged
+from trtllm_export.storage.files import File
+from trtllm_export.storage.tensors import Storage
+
+_BLOCK = 1 << 20
+
+
+class Span(NamedTuple):
+    start: int
+    size: int
+    crc: int
+
+
+def add_span(spans: list[Span], start: int, size: int, crc: int) -> None:
+    if spans and (last := spans[-1]).start + last.size == start:
+        spans[-1] = Span(last.start, last.size + size, crc32_combine(last.crc, crc, size))
+    else:
+        spans.append(Span(start, size, crc))
+
+
+def file_crc(file: File, known: Iterable[Span] = ()) -> int:
+    """Only the bytes that no known span covers are read."""
+    position = crc = 0
+    for span in [*sorted(known), Span(file.size, 0, 0)]:
+        if span.start >= position:
+            if span.start > position:
+                crc = _continue_crc(file.part(position, span.start - position), crc)
+            crc, position = crc32_combine(crc, span.crc, span.size), span.start + span.size
+    return crc
+
+
+def _continue_crc(file: File, crc: int) -> int:
+    buffer = memoryview(bytearray(min(_BLOCK, file.size)))
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        for start in range(0, file.size, _BLOCK):
+            block = buffer[: file.size - start]
+            read_exactly(descriptor, file, start, block)
+            crc = crc32(block, crc)
+    finally:
+        os.close(descriptor)
+    return crc
+
+
+def read_exactly(descriptor: int, file: File, start: int, buffer: memoryview) -> None:
+    while buffer:
+        count = os.preadv(descriptor, [buffer], file.offset + start)
+        if not count:
+            raise damaged(file, "It was truncated while being read")
+        buffer, start = buffer[count:], start + count
+
+
+def verify_storage(storage: Storage, name: str, known: Iterable[Span] = ()) -> None:
+    """Compare with the stored checksum, once. `name` is a tensor that lies in the storage."""
+    if storage.crc is None or storage.verified:
+        return
+    found = file_crc(storage.file, known)
+    if found != storage.crc:
+        raise damaged(storage.file, f"The CRC-32 of {name} is {found:08x}, but {storage.crc:08x} was stored with it")
+    storage.verified = True

@@ -1,0 +1,101 @@
+"""Read the rows of a tile into memory, as raw bits."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from trtllm_export.dtypes import bits_of, numpy_dtype
+from trtllm_export.storage.checksums import read_exactly, verify_storage
+from trtllm_export.storage.files import File
+from trtllm_export.storage.tensors import Storage, StoredTensor, Tile
+
+Array = NDArray[Any]
+AnyReader = TypeVar("AnyReader", bound="Reader")
+_LONGEST_SPAN = 4 << 20  # of a strided view, per read
+
+
+class Reader:
+    """Holds files open, for one thread and one piece of work."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[str, int] = {}
+
+    def __enter__(self: AnyReader) -> AnyReader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def read_tile(self, tile: Tile, first_row: int, out: Array) -> tuple[Storage, int | None]:
+        """Fill the contiguous `out`. Also gives where in their storage the bytes begin, if they lie in one run."""
+        storage, start, strides = tile.chunk.source.locate()
+        for index, stride in zip(tile.chunk.origin, strides, strict=True):
+            start += index * stride
+        row_stride, column_stride = (*strides[len(strides) - len(tile.chunk.sizes) :], 1, 1)[:2]
+        start += (first_row - tile.rows.start) * row_stride
+        if row_stride == out.shape[1] and column_stride == 1:
+            self._read(storage.file, start, out)
+            return storage, start * out.itemsize
+        self._read_strided(storage.file, start, (row_stride, column_stride), out)
+        return storage, None
+
+    def _read_strided(self, file: File, start: int, strides: tuple[int, int], out: Array) -> None:
+        reaches = [(size - 1) * stride for size, stride in zip(out.shape, strides, strict=True)]
+        if sum(reaches) * out.itemsize > _LONGEST_SPAN:
+            axis = reaches.index(max(reaches))
+            first, second = np.array_split(out, 2, axis)
+            self._read_strided(file, start, strides, first)
+            self._read_strided(file, start + first.shape[axis] * strides[axis], strides, second)
+            return
+        span = np.empty(sum(reaches) + 1, out.dtype)
+        self._read(file, start, span)
+        out[...] = as_strided(span, out.shape, [stride * out.itemsize for stride in strides])
+
+    def _read(self, file: File, start: int, out: Array) -> None:
+        if file.path not in self._descriptors:
+            if len(self._descriptors) >= 64:  # zarr has a file for every chunk
+                self.__exit__()
+            self._descriptors[file.path] = os.open(file.path, os.O_RDONLY)
+        read_exactly(self._descriptors[file.path], file, start * out.itemsize, out.data.cast("B"))
+
+
+def read_tensor(tensor: StoredTensor) -> Array:
+    """The whole tensor, in its own dtype, with its checksums verified."""
+    return _read_bits(tensor, verify=True).view(numpy_dtype(tensor.dtype))
+
+
+def first_rows_equal(a: StoredTensor, b: StoredTensor, rows: int = 32) -> bool:
+    if a.shape[1:] != b.shape[1:] or a.dtype != b.dtype or len(a.shape) != 2:
+        return False
+    sample = range(min(rows, a.shape[0], b.shape[0]))
+    return np.array_equal(_read_bits(a.take(sample), verify=False), _read_bits(b.take(sample), verify=False))
+
+
+def _read_bits(tensor: StoredTensor, verify: bool) -> Array:
+    bits = np.empty(tensor.shape, bits_of(tensor.dtype))
+    with Reader() as reader:
+        _fill(reader, tensor, bits, verify)
+    return bits
+
+
+def _fill(reader: Reader, tensor: StoredTensor, bits: Array, verify: bool) -> None:
+    if bits.ndim > 2:
+        for index, piece in enumerate(tensor.unstack()):
+            _fill(reader, piece, bits[index], verify)
+        return
+    matrix = bits.reshape(tensor.matrix_shape)
+    for rows, tiles in tensor.strips:
+        for tile in tiles:
+            place = matrix[rows.start : rows.stop, tile.columns.start : tile.columns.stop]
+            block = place if place.flags.c_contiguous else np.empty(place.shape, place.dtype)
+            storage, _ = reader.read_tile(tile, rows.start, block)
+            if verify:
+                verify_storage(storage, tensor.name)
+            if block is not place:
+                place[...] = block

@@ -1,0 +1,97 @@
+"""torch.distributed.checkpoint folders: a pickled index, and data files that are runs of torch.save zips."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from trtllm_export import limits
+from trtllm_export.dtypes import DTYPES
+from trtllm_export.errors import ExportError, damaged
+from trtllm_export.storage.files import File, Folder
+from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
+from trtllm_export.storage.tensors import Chunk, Placement, Shape, StoredTensor, Weights, as_shape
+from trtllm_export.storage.torch_zip import TorchFile
+
+_LOST_INDEX = "It is a hidden file, which `cp *` and some uploads leave behind. Copy the whole folder again."
+
+
+@dataclass(eq=False, slots=True)
+class _Blob:
+    """One chunk's zip, opened when its data is first wanted."""
+
+    file: File
+    offset: int
+    length: int
+    name: str
+    sizes: Shape
+    dtype: str
+    placement: Placement | None = None
+
+    @property
+    def unit(self) -> _Blob:
+        return self
+
+    def locate(self) -> Placement:
+        if self.placement is None:
+            file = replace(self.file.part(self.offset, self.length), label=f"{self.name} in {self.file}")
+            saved = TorchFile(file)
+            tensor = saved.tensor(saved.value, self.name)
+            if (tensor.shape, tensor.dtype) != (self.sizes, self.dtype):
+                found, listed = f"{tensor.dtype} {list(tensor.shape)}", f"{self.dtype} {list(self.sizes)}"
+                raise damaged(file, f"A chunk is {found}, where the index says {listed}")
+            self.placement = tensor.chunks[0].source.locate()
+        return self.placement
+
+
+def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None]) -> Weights:
+    index_file = folder.require(".metadata", _LOST_INDEX)
+    weights = Weights("torch_dist", {}, [index_file])
+
+    @cache
+    def data_file(name: str) -> File:
+        weights.files.append(folder.require(name))
+        return weights.files[-1]
+
+    def span(place: dict[str, Any]) -> tuple[File, int, int]:
+        if place.get("transform_descriptors"):
+            raise ExportError(f"{folder} is compressed or encoded", "Save it again without storage extensions.")
+        file, (offset, length) = data_file(place["relative_path"]), as_shape((place["offset"], place["length"]))
+        if offset + length > file.size:
+            file.part(offset, length)  # refuses
+        return file, offset, length
+
+    with parsing(index_file, "the index of a torch_dist checkpoint"):
+        index = load_pickle(index_file.read(limits.INDEX_BYTES))[0]
+        if not is_inert(index, "Metadata"):
+            raise TypeError("it holds something else")
+        places = {
+            (key.state["fqn"], as_shape(key.state.get("offset") or ())): place.state
+            for key, place in index.state["storage_data"].items()
+        }
+        for name, entry in index.state["state_dict_metadata"].items():
+            if reason := reason_to_skip(name):
+                weights.ignored[name] = reason
+            elif is_inert(entry, "BytesStorageMetadata"):
+                file, offset, length = span(places[name, ()])
+                weights.extra_state[name] = file.part(offset, length)
+            else:
+                shape, dtype = as_shape(entry.state["size"]), _dtype(entry.state["properties"].state, name, folder)
+                zeros, chunks = (0,) * len(shape), []
+                for chunk in entry.state["chunks"]:
+                    offsets, sizes = as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"])
+                    for offset, size, limit in zip(offsets, sizes, shape, strict=True):
+                        if offset + size > limit:
+                            raise ValueError(f"a chunk of {name} lies outside it")
+                    chunks.append(Chunk(offsets, sizes, _Blob(*span(places[name, offsets]), name, sizes, dtype), zeros))
+                weights.tensors[name] = StoredTensor(name, shape, dtype, chunks, folder.label)
+    return weights
+
+
+def _dtype(properties: Any, name: str, folder: Folder) -> str:
+    dtype = str((properties["dtype"] if isinstance(properties, dict) else properties[0]).name)
+    if dtype not in DTYPES:
+        raise ExportError(f"{name} in {folder} has the unsupported type {dtype}")
+    return dtype

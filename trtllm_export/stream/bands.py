@@ -1,0 +1,192 @@
+"""Read a stored tensor in bands of rows, and turn each band into the blocks that a plan wants, checked and cast."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from isal.isal_zlib import crc32
+
+from trtllm_export.dtypes import DTYPES, FP8, FP8_MAX, bits_of
+from trtllm_export.errors import ExportError
+from trtllm_export.plan.views import Arithmetic, LowRank, Part, View
+from trtllm_export.storage.checksums import Span, add_span, verify_storage
+from trtllm_export.storage.reading import Array, Reader
+from trtllm_export.storage.tensors import Storage, StoredTensor, overlap
+from trtllm_export.stream.casts import convert_bits, is_copy, largest_magnitude
+
+BAND_BYTES = 1 << 20
+FP8_SLACK = 1 + 1 / 16  # clipping by this much loses no more than E4M3's rounding does
+# The smallest magnitudes that round to infinity.
+_OVERFLOW = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": 2.0**128, FP8: FP8_MAX * FP8_SLACK}
+
+
+class StaleScale(ExportError):
+    """A weight is too large for the FP8 scale that the plan gives it."""
+
+
+class Block(NamedTuple):
+    columns: range
+    bits: Array
+    peak: float
+    crc: int | None
+
+
+class Band(NamedTuple):
+    rows: range
+    blocks: list[Block]
+
+
+class _Buffers(threading.local):
+    """Memory that each thread reuses, so that it stays in the cache and costs no page faults."""
+
+    def __init__(self) -> None:
+        self._by_use: dict[str, Array] = {}
+
+    def take(self, use: str, shape: tuple[int, ...], dtype: str) -> Array:
+        size = math.prod(shape) * DTYPES[dtype].size
+        if use not in self._by_use or self._by_use[use].size < size:
+            self._by_use[use] = np.empty(size, np.uint8)
+        return self._by_use[use][:size].view(bits_of(dtype)).reshape(shape)
+
+
+_buffers = _Buffers()
+
+
+class BandReader(Reader):
+    """An array that it hands out is good until the thread's next call of the same method."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: dict[Storage, list[Span]] = defaultdict(list)  # the checksums of what was read
+        self._factors: dict[LowRank, tuple[Array, Array]] = {}
+
+    def bands(self, tensor: StoredTensor, parts: Sequence[Part], within: range) -> Iterator[Band]:
+        """Only tiles that a part needs are read, and only the rows that one needs."""
+        for low_rank in {part.update.low_rank for part in parts if part.update}:  # now, while the buffers are free
+            b, a = (assemble(view, "float32").view(np.float32) for view in (low_rank.left, low_rank.right))
+            self._factors[low_rank] = b * np.float32(low_rank.factor), a
+        itemsize, columns = DTYPES[tensor.dtype].size, {part.columns for part in parts}
+        # A band that is cut into columns is made taller, so that each write is still of a good size.
+        height = max(1, BAND_BYTES * min(len(columns), 4) // (tensor.matrix_shape[1] * itemsize))
+        runs = _merged(overlap(part.rows, within) for part in parts)
+        for strip in tensor.strips:
+            tiles = [tile for tile in strip.tiles if any(overlap(tile.columns, wanted) for wanted in columns)]
+            for rows in (piece for run in runs for piece in cut(overlap(run, strip.rows), height)):
+                room = _buffers.take("read", (len(rows) * tensor.matrix_shape[1],), tensor.dtype)
+                blocks = []
+                for tile in tiles:
+                    bits = room[len(rows) * tile.columns.start : len(rows) * tile.columns.stop].reshape(len(rows), -1)
+                    storage, start = self.read_tile(tile, rows.start, bits)
+                    spans, crc = self.seen[storage], None
+                    if start is not None and storage.crc is not None and not storage.verified:
+                        add_span(spans, start, bits.nbytes, crc := crc32(bits.data))
+                    blocks.append(Block(tile.columns, bits, largest_magnitude(bits, tensor.dtype), crc))
+                yield Band(rows, blocks)
+
+    def render(self, band: Band, part: Part, rows: range, dtype: str) -> tuple[Array, int | None]:
+        """The part's share of `rows`, as contiguous bits of `dtype`, with their CRC-32 if it is known."""
+        source, arithmetic = part.tensor.dtype, part.arithmetic
+        blocks = [block for block in band.blocks if overlap(block.columns, part.columns)]
+        pieces = [
+            block.bits[
+                rows.start - band.rows.start : rows.stop - band.rows.start,
+                max(0, part.columns.start - block.columns.start) : part.columns.stop - block.columns.start,
+            ]
+            for block in blocks
+        ]
+        bits = pieces[0]
+        if len(pieces) > 1 or not bits.flags.c_contiguous:
+            bits = np.concatenate(pieces, 1, out=_buffers.take("gather", (len(rows), len(part.columns)), source))
+        if part.update:
+            bits, source = self._merge(bits, part, rows), "float32"
+        if part.update or not all(_fits(block.peak, arithmetic, dtype) for block in blocks):
+            self._check(largest_magnitude(bits, source), part, dtype)  # the block's peak may lie outside this part
+        if is_copy(source, dtype, arithmetic):
+            return bits, blocks[0].crc if len(blocks) == 1 and bits.shape == blocks[
+                0
+            ].bits.shape and not part.update else None
+        out = _buffers.take("cast", bits.shape, dtype)
+        convert_bits(bits, source, dtype, arithmetic, out)
+        return out, None
+
+    def _merge(self, bits: Array, part: Part, rows: range) -> Array:
+        assert part.update is not None
+        low_rank, top, left = part.update
+        b, a = self._factors[low_rank]
+        merged = _buffers.take("merged", bits.shape, "float32")
+        convert_bits(bits, part.tensor.dtype, "float32", Arithmetic(), merged)
+        product = _buffers.take("product", bits.shape, "float32").view(np.float32)
+        with np.errstate(all="ignore"):
+            np.matmul(
+                b[rows.start - top : rows.stop - top],
+                a[:, part.columns.start - left : part.columns.stop - left],
+                out=product,
+            )
+            np.add(merged.view(np.float32), product, out=merged.view(np.float32))
+        return merged
+
+    def _check(self, peak: float, part: Part, dtype: str) -> None:
+        if _fits(peak, part.arithmetic, dtype):
+            return
+        self.verify(part.tensor.name)  # a flipped bit is the likelier cause, and has another remedy
+        if not math.isfinite(peak):
+            raise ExportError(
+                f"{part.tensor} holds {'NaN' if math.isnan(peak) else 'infinity'}",
+                "The training run diverged, or the file is damaged. Use an earlier checkpoint or another copy.",
+            )
+        if dtype == FP8:
+            raise StaleScale(f"{part.tensor} holds {peak:.6g}, which is too large for its FP8 scale")
+        raise ExportError(
+            f"{part.tensor} does not fit in {dtype}",
+            f"It holds a value of magnitude {peak:.6g}, and {dtype} ends below {_OVERFLOW[dtype]:.6g}.",
+            f"Use --dtype {'bfloat16' if dtype == 'float16' else 'float32'}.",
+        )
+
+    def verify(self, name: str) -> None:
+        for storage, spans in self.seen.items():
+            verify_storage(storage, name, spans)
+
+
+def _fits(peak: float, arithmetic: Arithmetic, dtype: str) -> bool:
+    return (peak + abs(arithmetic.shift)) * arithmetic.scale / arithmetic.divisor < _OVERFLOW[dtype]
+
+
+def cut(whole: range, length: int) -> Iterator[range]:
+    return (whole[start : start + length] for start in range(0, len(whole), length))
+
+
+def _merged(ranges: Iterable[range]) -> list[range]:
+    runs: list[range] = []
+    for rows in sorted(filter(None, ranges), key=lambda rows: rows.start):
+        if runs and rows.start <= runs[-1].stop:
+            runs[-1] = range(runs[-1].start, max(runs[-1].stop, rows.stop))
+        else:
+            runs.append(rows)
+    return runs
+
+
+def assemble(view: View, dtype: str) -> Array:
+    """The whole view in memory, as bits of `dtype`, with its sources' checksums verified."""
+    out = np.zeros((view.height, view.width), bits_of(dtype))
+    by_tensor: dict[StoredTensor, list[Part]] = defaultdict(list)
+    for part in view.parts:
+        by_tensor[part.tensor].append(part)
+    for tensor, parts in by_tensor.items():
+        with BandReader() as reader:
+            for band in reader.bands(tensor, parts, range(tensor.matrix_shape[0])):
+                for part in parts:
+                    if rows := overlap(band.rows, part.rows):
+                        place, top, left = (
+                            (out.T, part.left, part.top) if part.transposed else (out, part.top, part.left)
+                        )
+                        top += rows.start - part.rows.start
+                        place[top : top + len(rows), left : left + len(part.columns)] = reader.render(
+                            band, part, rows, dtype
+                        )[0]
+            reader.verify(tensor.name)
+    return out

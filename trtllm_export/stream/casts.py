@@ -1,0 +1,82 @@
+"""Arithmetic and casts on raw bits. Every rounding is to nearest, ties to even, as in torch."""
+
+import struct
+from functools import lru_cache
+
+import numpy as np
+
+from trtllm_export.dtypes import FP8, FP8_MAX
+from trtllm_export.plan.views import Arithmetic
+from trtllm_export.storage.reading import Array
+
+_PLAIN = Arithmetic()
+_LOOKUP_STEP = 1 << 17  # `take` widens its indices to 64 bits; this many still fit the cache
+
+
+def largest_magnitude(bits: Array, dtype: str) -> float:
+    """NaN or infinity if any value is. Floats order as their bits do, so two integer maxima tell it."""
+    flat = bits.reshape(-1)
+    sign = 1 << (8 * bits.itemsize - 1)
+    positive = int(np.maximum.reduce(flat.view(f"<i{bits.itemsize}")))
+    largest = max(positive, int(np.maximum.reduce(flat)) & (sign - 1))
+    if dtype == "float16":
+        return float(struct.unpack("<e", largest.to_bytes(2, "little"))[0])
+    return float(struct.unpack("<f", (largest << 16 if dtype == "bfloat16" else largest).to_bytes(4, "little"))[0])
+
+
+def is_copy(source: str, target: str, arithmetic: Arithmetic) -> bool:
+    return source == target and arithmetic == _PLAIN
+
+
+def convert_bits(bits: Array, source: str, target: str, arithmetic: Arithmetic, out: Array) -> None:
+    """Both arrays are contiguous. FP8 saturates; any other overflow is the caller's to rule out."""
+    bits, out = bits.reshape(-1), out.reshape(-1)
+    if (source, target, arithmetic) == ("bfloat16", "float32", _PLAIN):
+        out[...] = bits
+        out <<= 16
+    elif bits.itemsize == 2:
+        table = _lookup_table(source, target, arithmetic)
+        for start in range(0, bits.size, _LOOKUP_STEP):
+            table.take(bits[start : start + _LOOKUP_STEP], out=out[start : start + _LOOKUP_STEP], mode="wrap")
+    else:
+        _encode(_compute(bits.view(np.float32), arithmetic), target, out)
+
+
+@lru_cache(maxsize=32)
+def _lookup_table(source: str, target: str, arithmetic: Arithmetic) -> Array:
+    """The result for each of the 65,536 values that 16 bits can hold."""
+    patterns = np.arange(1 << 16, dtype=np.uint32)
+    values = (patterns << 16).view(np.float32) if source == "bfloat16" else patterns.astype("<u2").view(np.float16)
+    table = np.empty(patterns.size, {FP8: "<u1", "float32": "<u4"}.get(target, "<u2"))
+    with np.errstate(all="ignore"):
+        _encode(_compute(values.astype(np.float32), arithmetic), target, table)
+    return table
+
+
+def _compute(values: Array, arithmetic: Arithmetic) -> Array:
+    if arithmetic.shift:
+        values = values + np.float32(arithmetic.shift)
+    if arithmetic.scale != 1:
+        values = values * np.float32(arithmetic.scale)
+    return values / np.float32(arithmetic.divisor) if arithmetic.divisor != 1 else values
+
+
+def _encode(values: Array, target: str, out: Array) -> None:
+    if target == "bfloat16":
+        out[...] = _drop_bits(values.view(np.uint32), 16)
+    elif target == FP8:
+        magnitude = np.minimum(np.abs(values), np.float32(FP8_MAX))
+        normal = _drop_bits(magnitude.view(np.uint32), 20) - np.uint32((127 - 7) << 3)
+        subnormal = np.rint(magnitude * np.float32(1 << 9)).astype(np.uint32)
+        out[...] = np.where(magnitude < 2.0**-6, subnormal, normal) | (values.view(np.uint32) >> 31 << 7)
+    else:
+        out.view(target)[...] = values
+
+
+def _drop_bits(bits: Array, count: int) -> Array:
+    rounded: Array = bits >> count
+    rounded &= 1
+    rounded += bits
+    rounded += (1 << (count - 1)) - 1
+    rounded >>= count
+    return rounded

@@ -1,0 +1,63 @@
+"""Write a plan's files on a Ray cluster that shares our file system. Ray schedules the tasks and retries them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trtllm_export.errors import ExportError, needs_extra
+from trtllm_export.options import Progress
+from trtllm_export.plan.plan import WeightFile
+from trtllm_export.stream.writer import write_weights
+
+
+def _write_one(file: WeightFile, path: Path) -> int:
+    """A retry writes the same bytes at the same places, so it needs no tidying up first."""
+    checksums: list[int] = []
+    write_weights([file], [path], lambda _, crc: checksums.append(crc))
+    return checksums[0]
+
+
+def write_weights_on_ray(
+    address: str,
+    files: Sequence[WeightFile],
+    paths: Sequence[Path],
+    on_finished: Callable[[WeightFile, int], None],
+    progress: Progress | None = None,
+) -> None:
+    with needs_extra("ray", "--ray"):
+        import ray
+        from ray.exceptions import RayError, RayTaskError
+
+    is_ours = not ray.is_initialized()
+    try:
+        if is_ours:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise ExportError(
+            f"there is no Ray cluster at {address}", f"{error}", "`ray start --head` prints the address."
+        ) from error
+    task = ray.remote(_write_one).options(scheduling_strategy="SPREAD")
+    pending = {task.remote(file, path): file for file, path in zip(files, paths, strict=True)}
+    done, total = 0, sum(file.size for file in files)
+    try:
+        while pending:
+            if progress:
+                progress(done, total)
+            for result in ray.wait(list(pending), timeout=1)[0]:
+                file = pending.pop(result)
+                on_finished(file, ray.get(result))
+                done += file.size
+    except RayError as error:
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, ExportError | OSError) and not isinstance(cause, FileNotFoundError):
+            raise cause from None
+        raise ExportError(
+            "a Ray task failed",
+            str(cause).strip().splitlines()[0],
+            "Every node needs this release of trtllm-export, and the source and output at the same paths.",
+        ) from error
+    finally:
+        for result in pending:
+            ray.cancel(result, force=True)
+        if is_ours:
+            ray.shutdown()

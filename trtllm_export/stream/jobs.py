@@ -1,0 +1,132 @@
+"""Divide the writing of weight files into independent jobs.
+
+Nearly all are led by the source: a job reads some rows of one stored tensor once, and writes them to every file that
+wants them. Only a transposed tensor is led by the target, and assembled in memory a piece at a time.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from isal.isal_zlib import crc32
+
+from trtllm_export.dtypes import DTYPES
+from trtllm_export.plan.plan import PlannedTensor, WeightFile
+from trtllm_export.plan.views import Part, View
+from trtllm_export.storage.checksums import Span, add_span
+from trtllm_export.storage.reading import Array
+from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overlap
+from trtllm_export.stream.bands import BandReader, cut
+from trtllm_export.stream.memory import read_planned_bits
+
+JOB_BYTES = 32 << 20
+ASSEMBLY_BYTES = 16 << 20
+
+
+@dataclass
+class Outcome:
+    written: list[tuple[int, list[Span]]] = field(default_factory=list)  # by the index of the file
+    seen: dict[Storage, list[Span]] = field(default_factory=dict)
+
+
+class Route(NamedTuple):
+    file: int
+    offset: int  # of the part's first row
+    dtype: str
+    part: Part
+
+
+def write_block(descriptor: int, offset: int, block: bytes | Array) -> None:
+    data = memoryview(block).cast("B")  # type: ignore[arg-type,unused-ignore]
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
+class Scatter(NamedTuple):
+    tensor: StoredTensor
+    rows: range
+    routes: list[Route]
+
+    @property
+    def files(self) -> set[int]:
+        return {route.file for route in self.routes}
+
+    @property
+    def units(self) -> set[Locator]:
+        """The storages that it reads a share of, whose checksums can be verified only after it."""
+        tiles = (tile for strip in self.tensor.strips if overlap(strip.rows, self.rows) for tile in strip.tiles)
+        wanted = {(overlap(route.part.rows, self.rows), route.part.columns) for route in self.routes}
+        return {
+            tile.chunk.source.unit
+            for tile in tiles
+            if any(overlap(tile.rows, rows) and overlap(tile.columns, columns) for rows, columns in wanted)
+        }
+
+    def run(self, descriptors: Sequence[int]) -> Outcome:
+        written: list[list[Span]] = [[] for _ in self.routes]
+        with BandReader() as reader:
+            for band in reader.bands(self.tensor, [route.part for route in self.routes], self.rows):
+                for (file, offset, dtype, part), spans in zip(self.routes, written, strict=True):
+                    if rows := overlap(band.rows, part.rows):
+                        block, crc = reader.render(band, part, rows, dtype)
+                        offset += (rows.start - part.rows.start) * block.shape[1] * block.itemsize
+                        add_span(spans, offset, block.nbytes, crc32(block.data) if crc is None else crc)
+                        write_block(descriptors[file], offset, block)
+        return Outcome([(route.file, spans) for route, spans in zip(self.routes, written, strict=True)], reader.seen)
+
+
+class Assembly(NamedTuple):
+    file: int
+    offset: int
+    tensor: PlannedTensor
+    rows: range
+
+    @property
+    def files(self) -> set[int]:
+        return {self.file}
+
+    @property
+    def units(self) -> set[Locator]:
+        return set()  # it verifies its own
+
+    def run(self, descriptors: Sequence[int]) -> Outcome:
+        block = read_planned_bits(self.tensor, self.rows)
+        write_block(descriptors[self.file], self.offset, block)
+        return Outcome([(self.file, [Span(self.offset, block.nbytes, crc32(block.data))])])
+
+
+Job = Scatter | Assembly
+
+
+def divide(files: Sequence[WeightFile]) -> Iterator[Job]:
+    """In the order of the files, so that pipeline stages and shards are finished one after another."""
+    routes: dict[StoredTensor, list[Route]] = defaultdict(list)
+    order: list[StoredTensor | Assembly] = []
+    for index, file in enumerate(files):
+        for name, tensor in file.tensors.items():
+            view, offset = tensor.content, file.layout[1][name]
+            if not isinstance(view, View):
+                continue
+            if any(part.transposed or len(part.columns) != view.width for part in view.parts):
+                row_bytes = tensor.size // tensor.shape[0]
+                pieces = cut(range(tensor.shape[0]), max(1, ASSEMBLY_BYTES // row_bytes))
+                order += [Assembly(index, offset + rows.start * row_bytes, tensor, rows) for rows in pieces]
+                continue
+            row_bytes = view.width * DTYPES[tensor.dtype].size
+            for part in view.parts:
+                if part.tensor not in routes:
+                    order.append(part.tensor)
+                routes[part.tensor].append(Route(index, offset + part.top * row_bytes, tensor.dtype, part))
+    for item in order:
+        if isinstance(item, Assembly):
+            yield item
+            continue
+        height = item.matrix_shape[0]
+        for rows in cut(range(height), max(1, JOB_BYTES * height // item.size)):
+            if wanted := [route for route in routes[item] if overlap(route.part.rows, rows)]:
+                yield Scatter(item, rows, wanted)

@@ -1,0 +1,36 @@
+"""A plan's tensors in memory instead of in files."""
+
+import numpy as np
+
+from trtllm_export.dtypes import numpy_dtype
+from trtllm_export.plan.plan import PlannedTensor
+from trtllm_export.plan.views import View
+from trtllm_export.storage.reading import Array
+from trtllm_export.stream.bands import BandReader, assemble
+from trtllm_export.stream.casts import largest_magnitude
+
+
+def read_planned_bits(tensor: PlannedTensor, rows: range | None = None) -> Array:
+    """The tensor, or a range of its first axis, as unsigned integers of its width."""
+    if not isinstance(tensor.content, View):
+        scales = np.array(tensor.content, np.float32).view(np.uint32).reshape(tensor.shape)
+        return scales if rows is None else scales[rows.start : rows.stop]
+    rows = range(tensor.shape[0]) if rows is None else range(rows.start, min(rows.stop, tensor.shape[0]))
+    each = tensor.content.height // tensor.shape[0]  # stacked experts have many rows each
+    view = tensor.content.take_rows(range(rows.start * each, rows.stop * each))
+    return assemble(view, tensor.dtype).reshape(len(rows), *tensor.shape[1:])
+
+
+def read_planned(tensor: PlannedTensor, rows: range | None = None) -> Array:
+    return read_planned_bits(tensor, rows).view(numpy_dtype(tensor.dtype))
+
+
+def largest_in(view: View) -> float:
+    """The largest magnitude in the view, before its arithmetic."""
+    largest = 0.0
+    for part in view.parts:
+        with BandReader() as reader:
+            for band in reader.bands(part.tensor, [part], part.rows):
+                dtype = "float32" if part.update else part.tensor.dtype
+                largest = max(largest, largest_magnitude(reader.render(band, part, band.rows, dtype)[0], dtype))
+    return largest

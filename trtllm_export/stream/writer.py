@@ -1,0 +1,131 @@
+"""The one writer of safetensors files. Every check is always on: stored checksums, NaN, infinity and overflow."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from trtllm_export.options import Progress
+from trtllm_export.plan.plan import WeightFile
+from trtllm_export.plan.views import View
+from trtllm_export.storage.checksums import Span, add_span, file_crc, verify_storage
+from trtllm_export.storage.files import File
+from trtllm_export.storage.tensors import Locator, Storage
+from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide, write_block
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+_MOST_THREADS = 8  # memory bandwidth is spent by then, and each thread's buffers count against our memory
+
+
+def in_order(work: Callable[[Item], Result], items: Iterable[Item]) -> Generator[tuple[Item, Result], None, None]:
+    """Like Executor.map, but only a few items are under way at once, so memory stays flat and Ctrl-C is prompt."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = max(2, min(cores, _MOST_THREADS))
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[tuple[Item, Future[Result]]] = deque()
+    try:
+        for item in items:
+            pending.append((item, pool.submit(work, item)))
+            if len(pending) > 8 * threads:
+                yield pending[0][0], pending.popleft()[1].result()
+        while pending:
+            yield pending[0][0], pending.popleft()[1].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class _Ledger:
+    """A file is finished when its jobs are done and every storage that fed it has matched its checksum."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.written: dict[int, list[Span]] = defaultdict(list)
+        self._spans: dict[Storage, list[Span]] = defaultdict(list)
+        self._readers: Counter[Locator] = Counter()  # jobs to come, by unit
+        self._fed: dict[Locator, set[int]] = defaultdict(set)
+        self._waiting: Counter[int] = Counter()  # jobs and units to come, by file
+        for job in jobs:
+            files = job.files
+            self._waiting.update(files)
+            for unit in job.units:
+                self._readers[unit] += 1
+                self._waiting.update(files - self._fed[unit])
+                self._fed[unit] |= files
+
+    def idle(self, files: int) -> list[int]:
+        return [file for file in range(files) if not self._waiting[file]]
+
+    def record(self, job: Job, outcome: Outcome) -> list[int]:
+        """The files that this job finishes."""
+        for file, spans in outcome.written:
+            for span in spans:
+                add_span(self.written[file], *span)
+        for storage, spans in outcome.seen.items():
+            self._spans[storage] += spans
+        released = list(job.files)
+        for unit in job.units:
+            self._readers[unit] -= 1
+            if not self._readers[unit]:
+                assert isinstance(job, Scatter)
+                storage = unit.locate().storage
+                verify_storage(storage, job.tensor.name, self._spans.pop(storage, ()))
+                released += self._fed.pop(unit)
+        self._waiting.subtract(released)
+        return [file for file in sorted(set(released)) if not self._waiting[file]]
+
+
+def write_weights(
+    files: Sequence[WeightFile],
+    paths: Sequence[Path],
+    on_finished: Callable[[WeightFile, int], None],
+    progress: Progress | None = None,
+) -> None:
+    """Fill the existing files at `paths`. `on_finished` gets each one, with its CRC-32, as soon as it is whole."""
+    jobs = list(divide(files))
+    ledger, done, total = _Ledger(jobs), 0, sum(file.size for file in files)
+
+    def finish(index: int) -> None:
+        os.close(os.dup(descriptors[index]))  # NFS reports a failed write on close
+        on_finished(files[index], file_crc(File.at(paths[index]), ledger.written.pop(index, ())))
+
+    with ExitStack() as stack:
+        descriptors = [stack.enter_context(_prepared(file, path)) for file, path in zip(files, paths, strict=True)]
+        if any(route.part.update for job in jobs if isinstance(job, Scatter) for route in job.routes):
+            from threadpoolctl import threadpool_limits
+
+            stack.enter_context(threadpool_limits(1, "blas"))  # our own threads already fill the cores
+        if progress:
+            progress(0, total)
+        for index in ledger.idle(len(files)):
+            finish(index)
+        outcomes = in_order(lambda job: job.run(descriptors), jobs)
+        stack.callback(outcomes.close)
+        for job, outcome in outcomes:
+            for index in ledger.record(job, outcome):
+                finish(index)
+            done += sum(span.size for _, spans in outcome.written for span in spans)
+            if progress:
+                progress(done, total)
+    if progress:
+        progress(total, total)
+
+
+@contextmanager
+def _prepared(file: WeightFile, path: Path) -> Iterator[int]:
+    """The file at its full size, with its header and scales. Padding is the zeros that are never written over."""
+    header, offsets = file.layout
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.ftruncate(descriptor, file.size)
+        write_block(descriptor, 0, header)
+        for name, tensor in file.tensors.items():
+            if not isinstance(tensor.content, View):
+                write_block(descriptor, offsets[name], struct.pack(f"<{len(tensor.content)}f", *tensor.content))
+        yield descriptor
+    finally:
+        os.close(descriptor)

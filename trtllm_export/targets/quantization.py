@@ -1,0 +1,135 @@
+"""What quantisation changes in a plan. Scales multiply on the way back: real = stored * scale."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from trtllm_export import __version__
+from trtllm_export.dtypes import FP8
+from trtllm_export.errors import ExportError
+from trtllm_export.options import TargetOptions
+from trtllm_export.plan.plan import Plan, PlannedTensor
+from trtllm_export.plan.slots import Entry, entries
+from trtllm_export.plan.views import View
+from trtllm_export.sources.binding import Stack
+from trtllm_export.sources.checkpoint import Checkpoint
+from trtllm_export.sources.fp8_state import Linear
+from trtllm_export.spec import NEMO_FIELDS
+from trtllm_export.targets.splitting import Split
+
+_ALGORITHMS = {"fp8": "FP8", "int8": "W8A16", "int4": "W4A16", None: None}
+_WEIGHT_ONLY_MULTIPLE = 64
+
+
+@dataclass
+class Scales:
+    weights: dict[Linear, float] = field(default_factory=dict)
+    inputs: dict[tuple[int, str], float] = field(default_factory=dict)  # by layer and site
+    kv: dict[int, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def linear_of(entry: Entry, model: Stack) -> Linear | None:
+    """The embedding, the head, routers, norms and biases stay as they are."""
+    role, parameter, layer, expert = entry.slots[0]
+    site = model.architecture.roles[role].site
+    return (layer, site, expert) if site and parameter == "weight" and layer is not None else None
+
+
+def _constant(shape: tuple[int, ...], *values: float) -> PlannedTensor:
+    return PlannedTensor(shape, "float32", values)
+
+
+class Quantizer:
+    def __init__(self, mode: str | None, kv_cache: str | None, scales: Scales | None) -> None:
+        self.fp8 = mode == "fp8"
+        self.kv_cache = kv_cache
+        self.active = bool(mode or kv_cache)
+        self._algorithms = {"quant_algo": _ALGORITHMS[mode], "kv_cache_quant_algo": _ALGORITHMS[kv_cache]}
+        self._scales = scales
+
+    def _scale(self, kind: str, key: object) -> float:
+        return float(getattr(self._scales, kind)[key]) if self._scales else math.nan
+
+    def dtype_of(self, entry: Entry, model: Stack, dtype: str) -> str:
+        return FP8 if self.fp8 and linear_of(entry, model) else dtype
+
+    def divide(self, view: View, entry: Entry, model: Stack) -> View:
+        linear = self.fp8 and linear_of(entry, model)
+        return view.compute(divisor=self._scale("weights", linear)) if linear else view
+
+    def trtllm_config(self) -> dict[str, Any]:
+        return {"quantization": self._algorithms} if self.active else {}
+
+    def trtllm_scales(self, experts: list[Entry], model: Stack) -> dict[str, PlannedTensor]:
+        """`experts` are the entries stacked in one tensor, or a dense linear's one."""
+        if not self.active or (linear := linear_of(experts[0], model)) is None:
+            return {}
+        (layer, site, expert), module = linear, experts[0].name.removesuffix("weight")
+        tensors = {}
+        if self.fp8:
+            weights = [self._scale("weights", linear_of(entry, model)) for entry in experts]
+            tensors[f"{module}weights_scaling_factor"] = _constant(
+                (1,) if expert is None else (len(weights), 1), *weights
+            )
+            tensors[f"{module}activation_scaling_factor"] = _constant((1,), self._scale("inputs", (layer, site)))
+        if self.kv_cache and site == "qkv":
+            tensors[f"{module.removesuffix('qkv.')}kv_cache_scaling_factor"] = _constant((1,), self._scale("kv", layer))
+        return tensors
+
+    def hf_documents(self, model: Stack) -> dict[str, dict[str, Any]]:
+        if not self.active:
+            return {}
+        routers = (it.name for it in entries(model.architecture, model.spec, "hf") if it.slots[0].role == "moe.router")
+        excluded = ["lm_head", *(name.removesuffix(".weight") for name in routers)]
+        producer = {"name": "trtllm-export", "version": __version__}
+        return {
+            "hf_quant_config.json": {
+                "producer": producer,
+                "quantization": self._algorithms | {"exclude_modules": excluded},
+            }
+        }
+
+    def hf_scales(self, entry: Entry, model: Stack) -> dict[str, PlannedTensor]:
+        if not self.active or (linear := linear_of(entry, model)) is None:
+            return {}
+        scales = {}
+        if self.fp8:
+            scales = {"weight_scale": self._scale("weights", linear), "input_scale": self._scale("inputs", linear[:2])}
+        if self.kv_cache:
+            cached = (slot.role[-1] for slot in entry.slots if slot.role in ("attn.k", "attn.v"))
+            scales |= {f"{letter}_scale": self._scale("kv", linear[0]) for letter in cached}
+        return {entry.name.removesuffix("weight") + name: _constant((), scale) for name, scale in scales.items()}
+
+
+def check_quantization(checkpoint: Checkpoint, plan: Plan, split: Split, options: TargetOptions) -> None:
+    mode, kv_cache = options.get("quantize"), options.get("kv_cache")
+    if options.get("calibration") and mode != "fp8" and not kv_cache:
+        raise ExportError("--calibration would have no effect", "It goes with --quantize fp8 or --kv-cache fp8.")
+    if not mode and not kv_cache:
+        return
+    weight_only = mode in ("int8", "int4")
+    if plan.format == "nemo" or (weight_only and plan.format == "hf"):
+        cause = f"--format {plan.format} has no such form. Use --format trtllm."
+    elif checkpoint.spec.stack != "causal":
+        cause = "TensorRT-LLM's encoder-decoder classes load no quantised checkpoint. Export it in 16 bits."
+    elif plan.dtype == "float32":
+        cause = "TensorRT-LLM's quantised kernels compute in 16 bits. Pass --dtype bfloat16 or float16."
+    elif not (cause := _size_problem(checkpoint.last_stack, split) if weight_only else ""):
+        if weight_only:
+            plan.notes.append(f"The files stay 16-bit: trtllm-build packs them to {mode} for the GPU that it runs on.")
+        return
+    option = f"--quantize {mode}" if mode else f"--kv-cache {kv_cache}"
+    raise ExportError(f"{checkpoint} cannot be exported with {option}", cause)
+
+
+def _size_problem(model: Stack, split: Split) -> str:
+    """A weight-only layer pads itself to a multiple, but the loader does not pad the weights to match."""
+    spec, multiple = model.spec, _WEIGHT_ONLY_MULTIPLE * split.tp
+    sizes = {NEMO_FIELDS[name]: getattr(spec, name) for name in ("hidden", "q_size", "ffn")}
+    sizes["the fused QKV's output size"] = spec.q_size + 2 * max(spec.kv_heads, split.tp) * spec.head_size
+    for name, size in sizes.items():
+        if size % multiple:
+            advice = "Use a smaller --tp, or --quantize fp8." if split.tp > 1 else "Use --quantize fp8."
+            return f"{name} is {size}, but weight-only kernels need a multiple of {multiple} (64 x TP). {advice}"
+    return ""

@@ -1,0 +1,77 @@
+"""TensorRT-LLM's rules for dividing a model among ranks."""
+
+from typing import NamedTuple
+
+from trtllm_export.errors import ExportError, listing
+from trtllm_export.plan.schema import Role
+from trtllm_export.plan.slots import Slot
+from trtllm_export.plan.views import View
+from trtllm_export.spec import ModelSpec
+
+_LARGEST_TP = 1024
+
+
+class Split(NamedTuple):
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    parallel_embedding: bool = False
+
+    def layers_of(self, stage: int, layers: int) -> range:
+        """The first stages take one more layer when they do not divide evenly."""
+        each, extra = divmod(layers, self.pp)
+        start = stage * each + min(stage, extra)
+        return range(start, start + each + (stage < extra))
+
+    def experts_of(self, tp_rank: int, experts: int) -> range:
+        each = experts // self.ep
+        return range(tp_rank % self.ep * each, (tp_rank % self.ep + 1) * each)
+
+    def shard(self, view: View, role: Role, slot: Slot, tp_rank: int, spec: ModelSpec) -> View:
+        index, count = (tp_rank, self.tp) if slot.expert is None else (tp_rank // self.ep, self.tp // self.ep)
+        if role.split == "kv_heads" and spec.kv_heads < count:
+            return view.row_shard(index * spec.kv_heads // count, spec.kv_heads)
+        if role.split in ("rows", "kv_heads", "vocabulary") or (role.split == "table" and self.parallel_embedding):
+            return view.row_shard(index, count)
+        # A row-parallel bias is added after the all-reduce, so every rank has all of it.
+        return view.column_shard(index, count) if role.split == "columns" and slot.parameter == "weight" else view
+
+
+def _tp_problem(spec: ModelSpec, tp: int, ep: int) -> str | None:
+    if spec.heads % tp:
+        return f"num_attention_heads is {spec.heads}, which {tp} does not divide."
+    if spec.kv_heads % tp and tp % spec.kv_heads:
+        return f"num_query_groups is {spec.kv_heads}, which is neither a multiple nor a divisor of {tp}."
+    if tp % ep:
+        return f"--ep {ep} does not divide --tp {tp}, whose ranks it groups."
+    if spec.ffn % (tp // ep):
+        return f"ffn_hidden_size is {spec.ffn}, which {tp // ep} does not divide."
+    return None
+
+
+def legal_tp_sizes(specs: list[ModelSpec], ep: int = 1) -> list[int]:
+    sizes = range(1, min(specs[0].heads, _LARGEST_TP) + 1)
+    return [tp for tp in sizes if not any(_tp_problem(spec, tp, ep) for spec in specs)]
+
+
+def check_split(split: Split, specs: list[ModelSpec], pipeline: str, what: object) -> None:
+    """`pipeline` is what the table says of the class's pipeline support."""
+    experts = specs[0].experts
+    if split.ep > 1 and (not experts or experts % split.ep):
+        sizes = listing(ep for ep in range(1, experts + 1) if experts % ep == 0)
+        cause = f"num_moe_experts is {experts}. Use --ep {sizes}." if experts else "It has no experts. Leave out --ep."
+        raise ExportError(f"{what} cannot be split into {split.ep} groups of experts", cause)
+    for spec in specs:
+        if problem := _tp_problem(spec, split.tp, split.ep):
+            sizes = listing(legal_tp_sizes(specs, split.ep), most=20)
+            advice = f"Use --tp {sizes}." if sizes else "Use a smaller --ep."
+            raise ExportError(f"{what} cannot be split {split.tp} ways", f"{problem} {advice}")
+        if split.pp > 1 and pipeline == "no":
+            cause = "TensorRT-LLM's class for it has no pipeline stages. Use --tp instead."
+        elif split.pp > spec.layers:
+            cause = f"num_layers is {spec.layers}. Use --pp {spec.layers} or less."
+        elif pipeline == "even" and spec.layers % split.pp:
+            cause = f"num_layers is {spec.layers}, and TensorRT-LLM's class for it needs a --pp that divides that."
+        else:
+            continue
+        raise ExportError(f"{what} cannot be split into {split.pp} pipeline stages", cause)
