@@ -1,5 +1,6 @@
 """PEFT adapters that stay separate from the weights, so that each request can choose one."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from trtllm_export.engine.config import ModelConfig, typed
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.spec import Size
 from trtllm_export.storage.documents import read_json
-from trtllm_export.storage.files import DiskFolder
+from trtllm_export.storage.files import DiskFolder, File
+from trtllm_export.storage.safetensors import read_safetensors
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 MERGE = "Merge it into the weights instead, with `convert --lora`."
@@ -56,6 +58,7 @@ def adapter_flags(adapters: Sequence[Path], model: ModelConfig) -> list[str]:
                 f"For {model.architecture} it knows {listing(names, 'and')}.",
                 MERGE,
             )
+        _check_sizes(adapter, model)
         modules |= {names[target] for target in targets}
     return [
         *("--lora_plugin", "auto", "--lora_ckpt_source", "hf", "--lora_dir", *map(str, adapters)),
@@ -77,3 +80,18 @@ def _read_adapter(path: Path) -> _PeftConfig:
             f"{file} sets {listing(fields, 'and')}", "Only plain LoRA can be attached. Merge it with peft instead."
         )
     return config
+
+
+def _check_sizes(path: Path, model: ModelConfig) -> None:
+    """Upstream would build the engine, and find this out at the first request."""
+    for name, tensor in read_safetensors(File.at(path / FILES[1])).items():
+        if not (match := re.search(r"\.(\d+)\..*\b(\w+)\.lora_([AB])\.weight$", name)):
+            continue
+        # Of each pair, one matrix touches the hidden state.
+        side, axis = ("B", 0) if match[2] in ("o_proj", "down_proj", "c_proj") else ("A", -1)
+        if int(match[1]) >= model.num_hidden_layers or (match[3] == side and tensor.shape[axis] != model.hidden_size):
+            raise ExportError(
+                f"{path} was made for another model",
+                f"Its {name} is {list(tensor.shape)}, but this model has {model.num_hidden_layers} layers "
+                f"of hidden size {model.hidden_size}.",
+            )

@@ -12,7 +12,8 @@ from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import DiskFolder, File, Folder
 
 # Where this toolkit, NeMo 2 and NeMo 1 leave the tokenizer.
-TOKENIZER_PLACES = ("tokenizer", "huggingface_tokenizer", "nemo_context", "tokenizer_config.yaml", "tokenizer.json")
+TOKENIZER_FOLDERS = ("tokenizer", "huggingface_tokenizer", "nemo_context")
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer_config.yaml", "tokenizer.json")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,14 @@ class Part:
     config: dict[str, Any]
     model: ModelConfig
     rank_bytes: list[int]
+
+    @property
+    def buildable_config(self) -> dict[str, Any]:
+        """trtllm-build cannot copy a config that holds runtime_defaults, and 1.2 knows no mapping.auto_parallel."""
+        config = {key: value for key, value in self.config.items() if key != "runtime_defaults" or value is None}
+        if "mapping" in config:
+            config["mapping"] = {key: value for key, value in config["mapping"].items() if key != "auto_parallel"}
+        return config
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class TrtllmCheckpoint:
 
     @property
     def tokenizer_origin(self) -> str | None:
-        return next((name for name in TOKENIZER_PLACES if name in self.root.names()), None)
+        return next((name for name in (*TOKENIZER_FOLDERS, *TOKENIZER_FILES) if name in self.root.names()), None)
 
     def rank_files(self, part: str) -> list[File]:
         return _rank_files(self.root, part, self.parts[part].model)
@@ -87,7 +96,7 @@ def main_part(parts: dict[str, Part]) -> Part:
 
 def open_trtllm_checkpoint(path: PathArg) -> TrtllmCheckpoint | None:
     """None for anything else, such as a NeMo checkpoint, a Hugging Face folder, an engine or a hub name."""
-    path = Path(path)
+    path = Path(path).expanduser()
     root = _open_root(path)
     if root is None:
         return None

@@ -71,6 +71,8 @@ class BuildConfig(Struct):
     max_batch_size: Size
     max_input_len: Size
     max_seq_len: Size
+    max_num_tokens: Size = 8192
+    max_beam_width: Size = 1
     gather_context_logits: bool = False
     lora_config: dict[str, Any] = field(default_factory=dict)
 

@@ -55,7 +55,7 @@ def check_memory(label: object, parts: dict[str, Part], settings: Settings, gpus
         room -= settings.max_num_tokens * model.vocab_size * 4
 
     def weights(split: int) -> float:
-        return sum(_weight_bytes(part, split) for part in parts.values())
+        return sum(weight_bytes(part, split) for part in parts.values())
 
     def cache(split: int) -> float:
         return _cache_bytes(model, split, settings, cross_attention="encoder" in parts)
@@ -78,7 +78,7 @@ def check_memory(label: object, parts: dict[str, Part], settings: Settings, gpus
     return notes
 
 
-def _weight_bytes(part: Part, tp: int) -> float:
+def weight_bytes(part: Part, tp: int) -> float:
     """On the fullest GPU, if the model were split `tp` ways."""
     model = part.model
     stored_tp, stored = model.mapping.tp_size, max(part.rank_bytes)

@@ -121,7 +121,7 @@ def _fused_attention(model: ModelConfig) -> bool:
     return model.dtype != "float32" and model.architecture not in ("EncoderModel", "DecoderModel")
 
 
-def build_flags(name: str, part: Part, settings: Settings, gpus: int) -> list[str]:
+def build_flags(name: str, part: Part, settings: Settings) -> list[str]:
     """Everything but the paths, for the part of that name."""
     model = part.model
     flags: dict[str, object] = {limit: getattr(settings, limit) for limit in LIMITS}
@@ -139,5 +139,4 @@ def build_flags(name: str, part: Part, settings: Settings, gpus: int) -> list[st
         flags["gemm_plugin"] = "auto"
     if any("fc" in pattern or "gate" in pattern for pattern in model.quantization.exclude_modules or ()):
         flags["use_fused_mlp"] = "disable"  # a quantised half cannot be joined to an unquantised one
-    flags["workers"] = min(model.mapping.world_size, gpus)
     return [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]

@@ -1,5 +1,6 @@
 """An engine folder: what trtllm-build writes, and the record that `build` adds to it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from trtllm_export.options import PathArg
 from trtllm_export.spec import Size
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import File
+from trtllm_export.stream.staging import Owned, marked_by
 
 RECORD = "engine.json"
 RECORD_VERSION = 1
+CONTENTS = r"rank\d+(\.engine|_managed_weights\.safetensors)|(generation_)?config\.json|quant_cfg\.json|build\.log"
+CONTENTS += r"|timing\.cache|encoder|decoder|lora|tokenizer"
 
 
 class EngineRecord(Struct, kw_only=True):
@@ -128,3 +132,13 @@ def read_record(folder: Path) -> EngineRecord | None:
             f"This release of trtllm-export reads version {RECORD_VERSION}. Upgrade it.",
         )
     return typed(document, EngineRecord, path)
+
+
+def owned_by(record: str, contents: str) -> Owned:
+    """A folder that holds `record` is ours, but of what else is in it only the names that match `contents`."""
+
+    def owned(folder: Path) -> list[str] | None:
+        names = marked_by(record)(folder)
+        return None if names is None else [name for name in names if name == record or re.fullmatch(contents, name)]
+
+    return owned

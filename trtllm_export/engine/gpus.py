@@ -60,3 +60,16 @@ def _no_gpu(*causes: str) -> ExportError:
         *causes,
         "An engine is built and run on one kind of GPU. Converting needs none: use `convert` or `export --no-engine`.",
     )
+
+
+class MemoryWatch:
+    """The most memory that any one GPU has gained since this was made; None until some gain is seen."""
+
+    def __init__(self) -> None:
+        self.before = {gpu.uuid: gpu.memory_used or 0 for gpu in visible_gpus()}
+        self.peak: int | None = None
+
+    def sample(self) -> int | None:
+        gains = ((gpu.memory_used or 0) - self.before.get(gpu.uuid, 0) for gpu in visible_gpus())
+        self.peak = max(self.peak or 0, *gains) or None
+        return self.peak

@@ -16,7 +16,11 @@ SHOWN_LINES = 15
 OUT_OF_MEMORY = re.compile(r"out ?of ?memory|insufficient (device )?memory|bad_alloc|MemoryError", re.IGNORECASE)
 
 
-def run(command: Sequence[str], log: Path | None = None, every_second: Callable[[], None] = lambda: None) -> int:
+def quiet(line: str) -> None:
+    """The Status that shows nothing."""
+
+
+def run(command: Sequence[str], log: Path | None = None, every_second: Callable[[], object] = lambda: None) -> int:
     """The exit status. Output is added to `log`, or shown if there is none."""
     if log is None:
         return _watch(command, None, every_second)
@@ -25,7 +29,7 @@ def run(command: Sequence[str], log: Path | None = None, every_second: Callable[
         return _watch(command, stream, every_second)
 
 
-def _watch(command: Sequence[str], output: IO[bytes] | None, every_second: Callable[[], None]) -> int:
+def _watch(command: Sequence[str], output: IO[bytes] | None, every_second: Callable[[], object]) -> int:
     process = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,

@@ -1,0 +1,53 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trtllm_export.cli.common import POSITIVE, device_option
+from trtllm_export.cli.engine_options import PassingCommand, deployment_options, echo_status
+
+
+def _parse_numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    return sorted({click.IntRange(1, 1 << 24).convert(word, param, ctx) for word in text.split(",")})
+
+
+def _sweep_option(name: str, help: str) -> Any:
+    return click.option(name, metavar="N,N...", callback=_parse_numbers, help=help)
+
+
+@click.command("bench", cls=PassingCommand)
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@_sweep_option("--batch-sizes", "Requests at a time.  [default: 1,8]")
+@_sweep_option("--input-lengths", "Tokens of each prompt.  [default: 128, or the file's own]")
+@_sweep_option("--output-lengths", "Tokens to generate.  [default: 128]")
+@click.option("--prompts", metavar="FILE", help="JSON Lines, in place of random tokens.")
+@click.option("--requests", type=POSITIVE, metavar="N", help="For each point.  [default: four batches]")
+@click.option("--reference", is_flag=True, help="Measure the reference runtime, even if trtllm-bench is installed.")
+@device_option
+@deployment_options
+@click.option("--label", help="The run's name in tables and plots. By default, its path.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+@click.option("-o", "--out", metavar="FILE", help="Also save the JSON, for a later comparison.")
+@click.option("--plot", metavar="FILE", help="Draw latency against throughput, as .png, .svg or .pdf.")
+def command(models: tuple[str, ...], as_json: bool, out: str | None, plot: str | None, **options: Any) -> None:
+    """Measure latency, throughput and memory.
+
+    Give several models, or .json files of earlier results, to compare them. FLAGS go to trtllm-bench.
+    """
+    from trtllm_export.engine import bench_results
+    from trtllm_export.engine.benchmarking import bench
+
+    saved = {model: bench_results.read_results(model) for model in models if Path(model).suffix == ".json"}
+    if options["label"] and len(models) - len(saved) > 1:
+        raise click.UsageError("--label names one run, but several models would be measured")
+    bench_results.check_outputs(out, plot)
+    runs = []
+    for model in models:
+        runs += saved[model] if model in saved else [bench(model, status=echo_status, **options)]
+        if out:
+            Path(out).write_bytes(bench_results.results_json(runs))  # kept even if the next model fails
+    click.echo(bench_results.results_json(runs).rstrip() if as_json else bench_results.results_table(runs))
+    if plot:
+        bench_results.plot_results(runs, plot)

@@ -1,0 +1,73 @@
+"""A job file: the options of a command, as YAML. The command's own declarations check the values."""
+
+import difflib
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trtllm_export.errors import ExportError
+from trtllm_export.storage.documents import read_yaml
+from trtllm_export.storage.files import File
+
+VERSION = 1
+PATHS = {"out", "adapters", "calibration", "model_map"}
+PATHS_OR_HUB_NAMES = {"source", "against", "tokenizer", "lora"}
+
+
+def read_job(path: Path, ctx: click.Context) -> dict[str, Any]:
+    """Keyword arguments for the command. Relative paths start at the file's folder."""
+    document = read_yaml(File.at(path))
+    if (version := document.pop("format_version", VERSION)) != VERSION:
+        raise ExportError(f"{path} has format version {version!r}", f"This release reads version {VERSION}.")
+    parameters = {max(param.opts, key=len).lstrip("-"): param for param in ctx.command.params if param.name != "config"}
+    job: dict[str, Any] = {}
+    for key, value in document.items():
+        option = key.lstrip("-").replace("_", "-")
+        if option not in (*parameters, "flags"):
+            close = difflib.get_close_matches(option, [*parameters, "flags", "format_version"], 1)
+            advice = f"Did you mean {close[0]}?" if close else "Keys are the long options of `export`, without dashes."
+            raise ExportError(f"{path} has the unknown key {key}", advice)
+        name = str(parameters[option].name) if option in parameters else option
+        if name in job:
+            raise ExportError(f"{path} sets {option} twice", "Remove the one that is not meant.")
+        if value is None:
+            continue
+        try:
+            job[name] = _flags(value) if name == "flags" else _value(parameters[option], value, path.parent, ctx)
+        except click.BadParameter as error:
+            raise ExportError(f"{path} has a wrong value for {key}", error.message) from error
+    return job
+
+
+def _flags(value: Any) -> list[str]:
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from error
+    if not isinstance(words, list) or not all(type(word) in (str, int) for word in words):
+        raise click.BadParameter("Expected a list of words, such as [--max_beam_width, 4].")
+    return [str(word) for word in words]
+
+
+def _value(param: click.Parameter, value: Any, folder: Path, ctx: click.Context) -> Any:
+    if param.name == "overrides":
+        if isinstance(value, dict):
+            return {str(field): setting for field, setting in value.items()}
+        if isinstance(value, list) and all(isinstance(setting, str) for setting in value):
+            return param.process_value(ctx, value)
+        raise click.BadParameter("Expected fields and their values, or a list of FIELD=VALUE.")
+    items = value if param.multiple and isinstance(value, list) else [value]
+    converted = []
+    for item in items:
+        if param.type is click.STRING and not isinstance(item, str):
+            raise click.BadParameter(f"Expected text, but YAML reads it as {item!r}. Put it in quotes.")
+        item = param.type.convert(str(item), param, ctx)  # as text, so that 2.5 or true is not taken for a count
+        if param.name in PATHS | PATHS_OR_HUB_NAMES:
+            beside = folder / os.path.expanduser(item)
+            hub_name = param.name in PATHS_OR_HUB_NAMES and not item.startswith((".", "~")) and not beside.exists()
+            item = item if hub_name else str(beside)
+        converted.append(item)
+    return converted if param.multiple else converted[0]

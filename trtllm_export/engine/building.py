@@ -1,0 +1,221 @@
+"""`build`: turn a TensorRT-LLM checkpoint into an engine folder, by running trtllm-build."""
+
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from trtllm_export.engine import process
+from trtllm_export.engine.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
+from trtllm_export.engine.flags import BuildOptions
+from trtllm_export.engine.folder import CONTENTS, RECORD, EngineRecord, is_engine, open_engine, owned_by, read_record
+from trtllm_export.engine.process import Status, quiet
+from trtllm_export.engine.recipe import Builder, Recipe, check_builder, make_recipe
+from trtllm_export.engine.tokenizer_files import TokenizerFiles, checkpoint_tokenizer, write_files
+from trtllm_export.engine.toolchain import in_container
+from trtllm_export.errors import ExportError
+from trtllm_export.options import PathArg, check_options
+from trtllm_export.storage.documents import json_bytes
+from trtllm_export.storage.safetensors import read_safetensors
+from trtllm_export.stream.staging import Staging
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+LOG, TIMING_CACHE = "build.log", "timing.cache"
+REPORT_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Build:
+    path: Path
+    commands: list[list[str]]  # one for each part
+    notes: list[str]
+
+
+def build(
+    checkpoint: PathArg,
+    out: PathArg,
+    *,
+    tp: int | None = None,
+    pp: int | None = None,
+    tokenizer: PathArg | None = None,
+    no_tokenizer: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    status: Status = quiet,
+    **options: "Unpack[BuildOptions]",
+) -> Build:
+    """`tp` and `pp` only confirm the checkpoint's split. A dry run needs neither TensorRT-LLM nor a GPU."""
+    check_options(options, BuildOptions)
+    source, out = require_checkpoint(checkpoint), Path(out)
+    source.check_split(tp, pp)
+    recipe = make_recipe(source.parts, options)
+    if dry_run:
+        return _rehearse(source, out, recipe)
+    staging = engine_staging(out, overwrite)
+    if staging.out.is_relative_to(source.path.resolve()):
+        raise ExportError(f"{out} lies in the checkpoint, which is never written to", "Choose another -o.")
+    files = checkpoint_tokenizer(source, tokenizer, no_tokenizer)
+    return run_build(source, staging, recipe, check_builder(checkpoint, source.parts, recipe), files, status)
+
+
+def engine_staging(out: Path, overwrite: bool) -> Staging:
+    staging = Staging(out, overwrite, owned_by(RECORD, CONTENTS))
+    staging.check_destination()
+    return staging
+
+
+def require_checkpoint(path: PathArg) -> TrtllmCheckpoint:
+    checkpoint = open_trtllm_checkpoint(path)
+    if checkpoint is not None:
+        return checkpoint
+    if not Path(path).exists():
+        raise ExportError(f"{path} does not exist", "Pass the folder that `convert` wrote, or a .qnemo checkpoint.")
+    raise ExportError(
+        f"{path} is {'an engine already' if is_engine(path) else 'not a TensorRT-LLM checkpoint'}",
+        "Expected config.json and rank0.safetensors, as `convert` writes them. `export` converts and builds in one go.",
+    )
+
+
+def run_build(
+    checkpoint: TrtllmCheckpoint,
+    staging: Staging,
+    recipe: Recipe,
+    builder: Builder,
+    tokenizer: TokenizerFiles,
+    status: Status,
+    fingerprint: str = "",
+) -> Build:
+    """After a failure the staging folder keeps the log, and the timing cache for the next attempt."""
+    for name in checkpoint.parts:
+        for file in checkpoint.rank_files(name):
+            read_safetensors(file)  # finds a truncated rank now, not after the ranks before it are built
+    record = EngineRecord(
+        tensorrt_llm=builder.tool.version,
+        gpu=builder.gpus[0].name,
+        compute_capability=builder.gpus[0].compute_capability,
+        image=recipe.image,
+        checkpoint=str(checkpoint.path.resolve()),
+        flags=recipe.flags,
+        max_attention_window=checkpoint.model.windows,
+        fingerprint=fingerprint,
+        notes=[*recipe.notes, *builder.notes, *tokenizer.notes],
+    )
+    folder, view, log, cache = staging.folder, *(staging.work / name for name in ("checkpoint", LOG, TIMING_CACHE))
+    commands = []
+    with staging, _cleared(folder, view):
+        staging.keep = lambda: log.exists() or cache.exists()
+        staging.require_room(builder.engine_bytes + (sum(checkpoint.rank_bytes) if checkpoint.path.is_file() else 0))
+        log.write_bytes(b"")
+        _reuse_timings(staging.out, cache, record)
+        for name in checkpoint.parts:
+            linked = _write_view(checkpoint, name, view / name)
+            flags = [*_paths(view / name, folder / name, cache), *builder.workers, *recipe.flags[name]]
+            commands.append(_command(recipe, builder.tool.command, flags, linked, staging.work))
+            _run(commands[-1], f"building the {name or 'engine'}", log, status)
+        try:
+            open_engine(folder)
+        except ExportError as error:
+            raise ExportError("trtllm-build wrote no whole engine", error.summary + ".", *_evidence(log)) from error
+        write_files(folder / "tokenizer", tokenizer.files)
+        if generation := tokenizer.files.get("generation_config.json"):
+            (folder / "generation_config.json").write_bytes(generation)  # where the LLM API looks for end tokens
+        (folder / RECORD).write_bytes(json_bytes(msgspec.to_builtins(record)))
+        for kept in filter(Path.exists, (log, cache)):
+            shutil.copyfile(kept, folder / kept.name)
+        staging.publish()
+        staging.keep = lambda: False
+    return Build(Path(staging.label), commands, record.notes)
+
+
+@contextmanager
+def _cleared(*folders: Path) -> Iterator[None]:
+    """Beforehand too, since a run that was killed outright cleared nothing."""
+
+    def clear() -> None:
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    clear()
+    try:
+        yield
+    finally:
+        clear()
+
+
+def _reuse_timings(out: Path, cache: Path, record: EngineRecord) -> None:
+    """Timing kernels is the slow part of a build."""
+    old = read_record(out)
+    alike = old and (old.tensorrt_llm, old.gpu) == (record.tensorrt_llm, record.gpu)
+    if alike and (out / TIMING_CACHE).is_file() and not cache.exists():
+        shutil.copyfile(out / TIMING_CACHE, cache)
+
+
+def _paths(checkpoint: Path, out: Path, cache: Path) -> list[str]:
+    paths = {"checkpoint_dir": checkpoint, "output_dir": out, "input_timing_cache": cache, "output_timing_cache": cache}
+    return [word for flag, path in paths.items() for word in (f"--{flag}", str(path))]
+
+
+def _command(recipe: Recipe, local: list[str], flags: list[str], read: Sequence[Path], write: Path) -> list[str]:
+    if recipe.image is None:
+        return [*local, *flags]
+    return in_container(recipe.image, ["trtllm-build", *flags], [*read, *recipe.adapters], [write])
+
+
+def _rehearse(checkpoint: TrtllmCheckpoint, out: Path, recipe: Recipe) -> Build:
+    source, folder = checkpoint.path.resolve(), out.resolve()
+    commands, notes = [], list(recipe.notes)
+    for name, flags in recipe.flags.items():
+        paths = _paths(source / name, folder / name, folder / TIMING_CACHE)
+        commands.append(_command(recipe, ["trtllm-build"], [*paths, *flags], [source], folder.parent))
+    if source.is_file():
+        notes.append("trtllm-build takes a folder: a real build unpacks the archive first.")
+    if any(part.config != part.buildable_config for part in checkpoint.parts.values()):
+        notes.append("A real build hides runtime_defaults and mapping.auto_parallel, on which trtllm-build fails.")
+    return Build(out, commands, notes)
+
+
+def _write_view(checkpoint: TrtllmCheckpoint, name: str, view: Path) -> list[Path]:
+    """The checkpoint as trtllm-build needs it, with the source untouched. Returns the files that it links to."""
+    write_files(view, {"config.json": json_bytes(checkpoint.parts[name].buildable_config)})
+    files = {f"rank{rank}.safetensors": file for rank, file in enumerate(checkpoint.rank_files(name))}
+    if layers := checkpoint.root.file("quant_cfg.json"):
+        files["quant_cfg.json"] = layers
+    if checkpoint.path.is_file():
+        write_files(view, files)
+        return []
+    targets = {view / file_name: Path(file.path).resolve() for file_name, file in files.items()}
+    for link, target in targets.items():
+        link.symlink_to(target)
+    return list(targets.values())
+
+
+def _run(command: list[str], action: str, log: Path, status: Status) -> None:
+    status(f"{action}; the log is {log}")
+    started = shown = time.monotonic()
+
+    def report() -> None:
+        nonlocal shown
+        if time.monotonic() - shown >= REPORT_SECONDS:
+            shown = time.monotonic()
+            status(f"{action}, {shown - started:.0f} s: {process.last_lines(log, 1)[0][:120]}")
+
+    code = process.run(command, log, report)
+    if not code:
+        return
+    advice = []
+    if code in (-9, 128 + 9):
+        advice = ["The system probably ran out of memory. Build one rank at a time, with `-- --workers 1`."]
+    elif process.OUT_OF_MEMORY.search("\n".join(process.last_lines(log, 100))):
+        advice = ["It ran out of memory. Free the GPU, lower --max-num-tokens, or convert with a larger --tp."]
+    raise ExportError(f"trtllm-build {process.ending(code)}", *_evidence(log), *advice)
+
+
+def _evidence(log: Path) -> list[str]:
+    return [*process.quoted(process.last_lines(log)), f"The whole log is in {log}."]

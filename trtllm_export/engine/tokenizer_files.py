@@ -1,0 +1,71 @@
+"""The tokenizer that travels with an engine."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from trtllm_export import limits
+from trtllm_export.engine.checkpoint import TrtllmCheckpoint
+from trtllm_export.errors import ExportError
+from trtllm_export.options import PathArg
+from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, find_tokenizer, open_tokenizer
+from trtllm_export.storage.documents import read_yaml
+from trtllm_export.storage.files import File, Folder
+
+COPY_BYTES = 8 << 20
+
+
+class TokenizerFiles(NamedTuple):
+    files: dict[str, bytes]
+    notes: list[str]
+
+
+def checkpoint_tokenizer(
+    checkpoint: TrtllmCheckpoint, given: PathArg | None = None, without: bool = False
+) -> TokenizerFiles:
+    if without and given is not None:
+        raise ExportError("--tokenizer and --no-tokenizer contradict each other", "Give one of them.")
+    ours = checkpoint.root.file("export.json") is not None
+    folder = checkpoint.root.folder("tokenizer")
+    if given is None and (without or (ours and folder is None)):
+        return TokenizerFiles({}, ["The engine has no tokenizer, so serving it will need --tokenizer."])
+    if given is None and ours and folder:
+        return TokenizerFiles(read_files(folder), [])
+    tokenizer = _stored_tokenizer(checkpoint) if given is None else open_tokenizer(given)
+    return fitted(tokenizer, checkpoint.path, checkpoint.model.vocab_size)
+
+
+def fitted(tokenizer: Tokenizer, model: Path, vocab: int) -> TokenizerFiles:
+    if tokenizer.size > vocab:
+        raise ExportError(
+            f"the tokenizer from {tokenizer.origin} does not suit {model}",
+            f"It has {tokenizer.size:,} tokens, and the model only {vocab:,}. Name the model's own with --tokenizer.",
+        )
+    return TokenizerFiles(tokenizer.files(), tokenizer.notes)
+
+
+def _stored_tokenizer(checkpoint: TrtllmCheckpoint) -> Tokenizer:
+    root, origin = checkpoint.root, checkpoint.tokenizer_origin
+    if origin is None:
+        raise NoTokenizer.because(root)
+    folder = root.folder(origin) or root
+    if origin == "nemo_context":
+        return find_tokenizer("nemo2", read_yaml(folder.require("model.yaml")), folder)
+    if origin == "tokenizer_config.yaml":
+        return find_tokenizer("nemo1", {"tokenizer": read_yaml(root.require(origin))}, root)
+    return find_tokenizer("hf", {}, folder)
+
+
+def read_files(folder: Folder) -> dict[str, bytes]:
+    return {name: file.read(limits.TOKENIZER_BYTES) for name in folder.names() if (file := folder.file(name))}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes | File]) -> None:
+    for name, content in files.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+            continue
+        with (folder / name).open("wb") as copy:
+            for start in range(0, content.size, COPY_BYTES):
+                copy.write(content.part(start, content.size - start).peek(COPY_BYTES))
