@@ -10,6 +10,7 @@ from trtllm_export.engine.runner import EngineRunner, is_engine
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
 from trtllm_export.pipeline import export
+from trtllm_export.runtime.codec import Codec, TextStream
 from trtllm_export.sources.tokenizers import open_tokenizer
 from trtllm_export.sources.tokenizers.generation import as_list
 
@@ -165,17 +166,18 @@ class TensorRTLLM:
             raise _refusal("lora_uids", lora_uids, f"Expected one for each of the {len(input_texts)} texts.")
         runner = self._runner or self._load()
         tokenizer = open_tokenizer(self.engine_dir)
-        encoder = tokenizer.load()
+        codec = Codec(tokenizer, str(self.engine_dir))
         request: dict[str, Any] = {"no_repeat_ngram_size": no_repeat_ngram_size} if no_repeat_ngram_size else {}
         for name, words in (("stop_words_list", stop_words_list), ("bad_words_list", bad_words_list)):
             if words:
-                request[name] = [[encoder.encode(word, add_special_tokens=False).ids for word in words]]
+                request[name] = [[codec.encode(word, special_tokens=False) for word in words]]
         outputs = []
         for text, uid in zip(input_texts, lora_uids or ["-1"] * len(input_texts), strict=True):
             if int(uid) >= 0 and not runner.engine.adapters:
                 raise _refusal("lora_uids", lora_uids, "The engine has no adapter. Export it with lora_ckpt_list.")
+            prompt = codec.encode(text)
             tokens = runner.generate(
-                encoder.encode(text).ids,
+                prompt,
                 max_output_len,
                 end_ids=as_list(tokenizer.generation.get("eos_token_id")),
                 temperature=0.0 if top_k == 1 or not (top_k or top_p) else temperature,
@@ -186,7 +188,8 @@ class TensorRTLLM:
                 adapter=int(uid) if int(uid) >= 0 else None,
                 **request,
             )
-            outputs.append([encoder.decode(tokens)])
+            stream = TextStream(codec, [] if runner.engine.encoder_limits else prompt, stop_words_list or ())
+            outputs.append(["".join(map(stream.push, tokens)) + stream.finish()])
         return outputs
 
     def unload_engine(self) -> None:

@@ -7,21 +7,18 @@ from trtllm_export.cli.common import POSITIVE, device_option
 from trtllm_export.cli.engine_options import PassingCommand, deployment_options, echo_status
 
 
-def _parse_numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    return sorted({click.IntRange(1, 1 << 24).convert(word, param, ctx) for word in text.split(",")})
+class _Numbers(click.ParamType):
+    name = "N,N..."
 
-
-def _sweep_option(name: str, help: str) -> Any:
-    return click.option(name, metavar="N,N...", callback=_parse_numbers, help=help)
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        return sorted({click.IntRange(1, 1 << 24)(word, param, ctx) for word in value.split(",")})
 
 
 @click.command("bench", cls=PassingCommand)
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@_sweep_option("--batch-sizes", "Requests at a time.  [default: 1,8]")
-@_sweep_option("--input-lengths", "Tokens of each prompt.  [default: 128, or the file's own]")
-@_sweep_option("--output-lengths", "Tokens to generate.  [default: 128]")
+@click.option("--batch-sizes", type=_Numbers(), help="Requests at a time.  [default: 1,8]")
+@click.option("--input-lengths", type=_Numbers(), help="Tokens of each prompt.  [default: 128, or the file's own]")
+@click.option("--output-lengths", type=_Numbers(), help="Tokens to generate.  [default: 128]")
 @click.option("--prompts", metavar="FILE", help="JSON Lines, in place of random tokens.")
 @click.option("--requests", type=POSITIVE, metavar="N", help="For each point.  [default: four batches]")
 @click.option("--reference", is_flag=True, help="Measure the reference runtime, even if trtllm-bench is installed.")

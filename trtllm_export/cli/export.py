@@ -30,6 +30,8 @@ class _OldFlags(argparse.ArgumentParser):
         add("--opt_num_tokens", type=int)
         for name in ("use_parallel_embedding", "use_embedding_sharing", "use_mcore_path"):
             add(f"--{name}", action="store_true")
+        for name in ("multi_block_mode", "debug_mode"):  # neither changed the engine
+            add(f"--{name}", action="store_const", const=None)
         add("--no_paged_kv_cache", dest="paged_kv_cache", action="store_false")
         add("--disable_remove_input_padding", dest="remove_input_padding", action="store_false")
         add("--use_lora_plugin", nargs="?", const="auto", choices=["auto", "float16", "float32", "bfloat16"])
@@ -70,8 +72,8 @@ def command(ctx: click.Context, /, config: str | None, flags: list[str], **optio
     typed = {name: options[name] for name in options if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE}
     job = read_job(Path(config), ctx) if config else {}
     for layer in (_from_old_flags(ctx.meta[OLD_FLAGS], typed), {**typed, "flags": flags}):
-        merged = {"flags": [*job.get("flags", ()), *layer.get("flags", ())]}
-        job |= layer | merged | {"overrides": {**job.get("overrides", {}), **layer.get("overrides", {})} or None}
+        overrides = {**(job.get("overrides") or {}), **(layer.get("overrides") or {})}
+        job |= {**layer, "overrides": overrides, "flags": [*job.get("flags", ()), *layer.get("flags", ())]}
     if "source" not in job or "out" not in job:
         raise click.UsageError("Give SOURCE and --out, here or in the file of --config.")
 
@@ -95,7 +97,7 @@ def _from_old_flags(old: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any
         return {}
     from trtllm_export.nemo_exporter import ENGINE_FOLDER, translate
 
-    options = {name: old.pop(name) for name in ("source", "out") if name in old}
+    options: dict[str, Any] = {name: old.pop(name) for name in ("source", "out") if name in old}
     if "out" in options:
         options["engine_folder"] = ENGINE_FOLDER
     options |= translate(old)

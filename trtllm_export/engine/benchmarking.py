@@ -75,7 +75,8 @@ def bench(
         for number, (batch, workload) in enumerate(sweep, 1):
             lengths = (round(mean(len(ids) for ids, _ in workload)), workload[0].new_tokens)
             status(f"{model}: {number} of {len(sweep)}: batch {batch}, {lengths[0]} tokens in, {lengths[1]} out")
-            points.append(Point(batch, *lengths, len(workload), *meter.measure(workload, batch)))
+            timing = meter.measure(workload, batch)
+            points.append(Point(batch, *lengths, len(workload), **timing._asdict()))
     return BenchRun(label or str(model), meter.runtime, meter.hardware, points)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,10 +108,12 @@ def run_build(
         fingerprint=fingerprint,
         notes=[*recipe.notes, *builder.notes, *tokenizer.notes],
     )
-    folder, view, log, cache = staging.folder, *(staging.work / name for name in ("checkpoint", LOG, TIMING_CACHE))
+    folder, view, log = staging.folder, staging.work / "checkpoint", staging.work / LOG
+    # Timings from another release or kind of GPU would be rejected, and a job may be resubmitted anywhere.
+    cache = staging.work / f"{zlib.crc32(f'{record.tensorrt_llm} {record.gpu}'.encode()):08x}.cache"
     commands = []
     with staging, _cleared(folder, view):
-        staging.keep = lambda: log.exists() or cache.exists()
+        staging.keep = log.exists
         staging.require_room(builder.engine_bytes + (sum(checkpoint.rank_bytes) if checkpoint.path.is_file() else 0))
         log.write_bytes(b"")
         _reuse_timings(staging.out, cache, record)
@@ -127,8 +130,9 @@ def run_build(
         if generation := tokenizer.files.get("generation_config.json"):
             (folder / "generation_config.json").write_bytes(generation)  # where the LLM API looks for end tokens
         (folder / RECORD).write_bytes(json_bytes(msgspec.to_builtins(record)))
-        for kept in filter(Path.exists, (log, cache)):
-            shutil.copyfile(kept, folder / kept.name)
+        shutil.copyfile(log, folder / LOG)
+        if cache.exists():
+            shutil.copyfile(cache, folder / TIMING_CACHE)
         staging.publish()
         staging.keep = lambda: False
     return Build(Path(staging.label), commands, record.notes)

@@ -65,13 +65,14 @@ def check_memory(label: object, parts: dict[str, Part], settings: Settings, gpus
         splits = (split for split in range(tp + 1, model.num_attention_heads + 1) if _can_split(parts, split))
         enough = next((split for split in splits if weights(split) + cache(split) <= room), None)
         shorter = ", or lower --max-seq-len" if weights(tp) < room else ""
+        redo = "Quantise the original" if model.from_modelopt else "Convert"
         raise ExportError(
             f"{label} does not fit in the {format_bytes(memory)} of {gpus[0].name}",
             f"At TP {tp}, a GPU holds {format_bytes(weights(tp))} of weights and {format_bytes(cache(tp))} of KV cache "
             f"for one sequence of {settings.max_seq_len:,} tokens; {format_bytes(max(room, 0))} is free for them.",
-            f"Convert with --tp {enough}, which would fit{shorter}."
+            f"{redo} with --tp {enough}, which would fit{shorter}."
             if enough
-            else f"No TP would fit. Convert with --pp or --quantize{shorter}.",
+            else f"No TP would fit. {redo} with --pp, or to fewer bits{shorter}.",
         )
     if sequences < settings.max_batch_size:
         notes.append(f"The KV cache will hold about {sequences} sequences of full length; more requests will queue.")

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -62,23 +63,23 @@ def find_builder(image: str | None) -> Tool:
     elif locate("docker") is None:
         raise ExportError("docker was not found", "Install Docker and the NVIDIA Container Toolkit, or drop --docker.")
     else:
-        tool = _probe("trtllm-build", in_container(image, ["trtllm-build"]))
+        tool = _probe("trtllm-build", in_container(image, ["trtllm-build"]), stderr=None)  # shows the image's download
     if not OLDEST <= release(tool.version) <= NEWEST:
         advice = USE_HF if release(tool.version) > NEWEST else "Upgrade it, or add --docker to use NVIDIA's image."
         raise ExportError(f"TensorRT-LLM {tool.version} cannot build this engine", "Expected 0.20 to 1.2.", advice)
     return tool
 
 
-def _probe(name: str, command: list[str]) -> Tool:
+def _probe(name: str, command: list[str], stderr: int | None = subprocess.STDOUT) -> Tool:
     """The tools have no --version, but each prints it on starting; and one that cannot start is caught here."""
     result = subprocess.run(
-        [*command, "--help"], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        [*command, "--help"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=stderr, errors="replace"
     )
     banner = BANNER.search(result.stdout)
     if result.returncode or not banner:
         problem = process.ending(result.returncode) if result.returncode else "names no TensorRT-LLM version"
-        lines = process.quoted(process.tail(f"{result.stdout}\n{result.stderr}"))
-        raise ExportError(f"`{name} --help` {problem}", *lines, "Mend that installation of TensorRT-LLM first.")
+        lines = process.quoted(process.tail(result.stdout))
+        raise ExportError(f"{name} does not start", f"`{shlex.join(command)} --help` {problem}.", *lines)
     return Tool(name, command, banner[1], result.stdout)
 
 
