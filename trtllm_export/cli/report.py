@@ -49,7 +49,9 @@ def _chart(result: Verification) -> Iterator[str]:
 
 
 def _summary(result: Verification) -> dict[str, str]:
-    rows = {name: result.checks[name] for name in ("settings", "tokenizer", "checksums") if name in result.checks}
+    rows: dict[str, str] = {
+        name: result.checks[name] for name in ("settings", "tokenizer", "checksums") if name in result.checks
+    }
     if result.quantization:
         worst = ", ".join(f"{layer.name} ({layer.quantization_loss:.1%})" for layer in result.lossiest_layers)
         rows["quantisation"] = result.quantization + f"; most is lost in {worst}" * bool(worst)

@@ -1,3 +1,4 @@
+import os
 import sys
 from typing import Any
 
@@ -23,6 +24,8 @@ def command(model: str, against: str, as_json: bool, **options: Any) -> None:
     from trtllm_export.cli.report import layer_progress, report_lines
     from trtllm_export.runtime.verification import verify
 
+    # Threads that spin while they wait gain nothing on work this coarse, and cost much on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with layer_progress() as progress:
         result = verify(model, against, progress=progress, **options)
     click.echo(result.to_json() if as_json else "\n".join(report_lines(result)))

@@ -6,7 +6,7 @@ spreads to the parts after it. The model also runs by itself, for the logits.
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from trtllm_export.runtime.results import LayerErrors, PartError, Verification
 from trtllm_export.runtime.rounding import WEIGHT_BITS
 from trtllm_export.runtime.scales import activation_scale_errors, weight_scale_errors
 from trtllm_export.runtime.stored import row_blocks
-from trtllm_export.runtime.tolerances import FLOAT32_NOISE, Tolerances
+from trtllm_export.runtime.tolerances import FLOAT32_NOISE, Tolerances, shake, widened
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 _SITE_NAMES = {"kv": "keys and values", "dense": "attention heads", "proj": "inside of the MLP"}
@@ -127,10 +127,10 @@ class StackComparison:
             model(streams.original, self.forced_step, forced)
             counted = {"MLP": self._clearly_routed(model, original, truth.outputs["MLP input norm"])}
             errors = {p: relative_error(forced.outputs[p], out, counted.get(p)) for p, out in truth.outputs.items()}
-        parts = weight_scale_errors(model, original) if self.model.quantization.quant_algo == "FP8" else []
-        parts = [part for part in parts if part.fails]
-        parts += [PartError(part, error, self.tolerances.of(part)) for part, error in errors.items()]
-        parts += self._bias_errors(model, original, truth.outputs) + activation_scale_errors(forced.scaled)
+        fp8 = self.model.quantization.quant_algo == "FP8"
+        parts = [part for part in (weight_scale_errors(model, original) if fp8 else ()) if part.fails]
+        later = self._bias_errors(model, original, truth.outputs) + activation_scale_errors(forced.scaled)
+        parts += self._judged(errors, original, streams.original, truth.outputs) + later
 
         loss = None
         if self.quantised:
@@ -142,6 +142,19 @@ class StackComparison:
             found = model(streams.model, self.own_step, Probe())
         self.result.layers.append(LayerErrors(name, parts, relative_error(found, expected), loss))
         return Streams(found, expected)
+
+    def _judged(
+        self, errors: dict[str, float], original: Layer, hidden: Tensor, outputs: dict[str, Tensor]
+    ) -> list[PartError]:
+        """Sharp attention can magnify rounding many times, so a part fails only once that has been measured."""
+        parts = [PartError(part, error, self.tolerances.of(part)) for part, error in errors.items()]
+        if not self.tolerances.matrix_roundoff or not any(part.fails for part in parts):
+            return parts
+        shake(original, self.tolerances.matrix_roundoff)
+        shaken = _Recorder(outputs)
+        original(hidden, self.original_step, shaken)
+        spreads = {part: relative_error(shaken.outputs[part], output) for part, output in outputs.items()}
+        return [replace(part, tolerance=widened(part.tolerance, spreads[part.part])) for part in parts]
 
     def _clearly_routed(self, model: Layer, original: Layer, inputs: Tensor) -> Tensor | None:
         """Tokens whose choice of experts is no near tie, which a router's rounding could tip either way."""

@@ -74,7 +74,7 @@ class Decoder(ABC):
     has_encoder: bool
 
     def __init__(self, label: str, tokenizer: Tokenizer | None) -> None:
-        self.label, self.codec = label, tokenizer and Codec(tokenizer, label)
+        self.label, self.codec = label, Codec(tokenizer, label) if tokenizer else None
         self.defaults: dict[str, Any] = tokenizer.generation if tokenizer else {}
 
     @abstractmethod
@@ -121,7 +121,7 @@ class Decoder(ABC):
                 f"{self.label} takes prompts of up to {self.longest_prompt:,}. Shorten it.",
             )
         codec = self._require_codec() if stops else self.codec
-        stream = codec and TextStream(codec, [] if chat or self.has_encoder else ids, stops)
+        stream = TextStream(codec, [] if chat or self.has_encoder else ids, stops) if codec else None
         room = self.context - (1 if self.has_encoder else len(ids))
         wanted = prompt.max_new_tokens or sampling.max_new_tokens
         return Sequence(prompt, ids, sampling, seed, wanted, room, as_list(self.defaults.get("eos_token_id")), stream)

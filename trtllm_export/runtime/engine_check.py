@@ -52,7 +52,7 @@ def check_engine(trial: Trial, path: Path, with_adapter: bool) -> None:
     trial.check_tokenizer(tokenizer)
     if not runnable:
         return
-    trial.check_vocabulary(graph.spec.vocab, tokenizer is not None)
+    trial.check_vocabulary(graph.spec.vocab, tokenizer)
     longest = min((engine.encoder_limits or engine.limits).max_input_len, engine.limits.max_seq_len - 1)
     sample = trial.sample(graph.spec.vocab, min(longest, graph.spec.context))
     adapter, tolerance = 0 if with_adapter else None, _tolerance(graph)

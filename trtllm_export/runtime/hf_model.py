@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trtllm_export.runtime.hf_config import read_spec, read_windows
 from trtllm_export.runtime.hf_weights import HfWeights, SiteWatcher, WatchedCache, site_of
-from trtllm_export.runtime.interface import Advance, Probe, padded_left, soft_cap
+from trtllm_export.runtime.interface import Advance, Probe, lay_out_for_decoding, padded_left, soft_cap
 from trtllm_export.runtime.layers import energy
 from trtllm_export.runtime.stored import Stored, look_up
 from trtllm_export.spec import ModelSpec
@@ -43,7 +43,7 @@ class _Skeleton:
         self, config: Any, weights: HfWeights, device: torch.device, dtype: torch.dtype, **options: Any
     ) -> None:
         self.config, self.weights, self.device, self.dtype = config, weights, device, dtype
-        with register_module_parameter_registration_hook(_weightless):
+        with register_module_parameter_registration_hook(_weightless):  # type: ignore[arg-type]
             self.model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options).eval()
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
@@ -172,6 +172,10 @@ class _HfLayer:
                 hooks.enter_context(self.stack.round_cache(self.index, probe, keep=False))
             yield
 
+    def tensors(self) -> list[Tensor]:
+        norms = ("norm", "ln_")
+        return [w for name, w in self.weights.items() if w is not self.router and not any(n in name for n in norms)]
+
     def weight_energy(self) -> dict[str, float]:
         return {site: energy(weight for name, weight in self.sites if name == site) for site in dict(self.sites)}
 
@@ -184,6 +188,7 @@ class HfRunner(_Skeleton):
             options["attn_implementation"] = "eager"
         super().__init__(config, weights, device, dtype, **options)
         self.load(self.body)
+        lay_out_for_decoding(module.weight for module in self.layers.modules() if isinstance(module, nn.Linear))
         if config.tie_word_embeddings:
             self.model.lm_head.weight = self.embedding.weight
         else:

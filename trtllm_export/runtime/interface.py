@@ -1,6 +1,6 @@
 """What `verify` and `generate` ask of a model, whether the reference runtime or transformers runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -49,6 +49,9 @@ class Layer(Protocol):
 
     def __call__(self, hidden: Tensor, step: Any, probe: Probe) -> Tensor: ...
 
+    def tensors(self) -> list[Tensor]:
+        """The matrices and biases of attention and the MLP."""
+
     def weight_energy(self) -> dict[str, float]:
         """The sum of squared weights behind each site: the same in any layout."""
 
@@ -94,6 +97,13 @@ def padded_left(prompts: list[list[int]], device: torch.device) -> tuple[Tensor,
     ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
     positions = [[-1] * (width - len(prompt)) + list(range(len(prompt))) for prompt in prompts]
     return torch.tensor(ids, device=device), torch.tensor(positions, device=device)
+
+
+def lay_out_for_decoding(weights: Iterable[Tensor]) -> None:
+    """On a CPU, a float32 product with a single token is about a third faster if the matrix is stored by columns."""
+    for weight in weights:
+        if weight.ndim == 2 and weight.dtype == torch.float32 and weight.is_cpu:
+            weight.set_(weight.T.contiguous().T)  # type: ignore[call-overload]
 
 
 def soft_cap(values: Tensor, cap: float | None) -> Tensor:

@@ -38,7 +38,7 @@ class Trial:
     def __post_init__(self) -> None:
         self.stacks = self.original.form.stacks(self.device)
         self.last = list(self.stacks.values())[-1]
-        self.codec = self.original.tokenizer and Codec(self.original.tokenizer, self.original.label)
+        self.codec = Codec(self.original.tokenizer, self.original.label) if self.original.tokenizer else None
         if self.original.is_nemo:
             self.result.notes.append(
                 "The original is a NeMo checkpoint, so both sides rest on this package's reader. "
@@ -67,25 +67,25 @@ class Trial:
         return described.keys() == self.stacks.keys() and comparable(result.settings)
 
     def check_tokenizer(self, tokenizer: Tokenizer | None) -> None:
-        codec = tokenizer and Codec(tokenizer, self.result.model)
+        codec = Codec(tokenizer, self.result.model) if tokenizer else None
         compare_tokenizers(codec, self.codec, self.result)
         self.codec = self.codec or codec
 
-    def check_vocabulary(self, vocab: int, has_tokenizer: bool, extra_tokens_win: bool = False) -> None:
+    def check_vocabulary(self, vocab: int, tokenizer: Tokenizer | None, extra_tokens_win: bool = False) -> None:
         """Rows that no token names are padding, which may be dropped, or kept as long as it is never chosen."""
         expected = self.last.spec.vocab
         if vocab < expected:
             only_padding_is_unknown = self.original.is_nemo or self.original.tokenizer
             fails = not only_padding_is_unknown or bool(self.codec and vocab < self.codec.tokenizer.size)
         else:
-            fails = extra_tokens_win and has_tokenizer
+            fails = extra_tokens_win and tokenizer is not None and vocab > tokenizer.size
         if vocab != expected:
             difference = Difference("vocabulary size", vocab, expected, fails)
             self.result.settings.append(difference)
             self.result.failures += [f"{difference}{', and the extra rows get chosen' * extra_tokens_win}"] * fails
 
     def sample(self, vocab: int, context: int) -> Sample:
-        wanted = self.tokens or (QUANTISED_TOKENS if self.result.quantization else TOKENS)
+        wanted = self.tokens or (QUANTISED_TOKENS if self.result.quantization and self.codec else TOKENS)
         shortest = min(context, *(stack.spec.context for stack in self.stacks.values()))
         return sample_tokens(self.codec, self.texts, wanted, min(vocab, self.last.spec.vocab), shortest)
 
@@ -115,7 +115,7 @@ class Trial:
             tolerances = derive_tolerances(stacks[name], self.stacks[name], recomputed, one_is_trtllm)
             comparison = StackComparison(stacks[name], self.stacks[name], tolerances, result, f"{name} ".lstrip())
             memory = comparison.finish(comparison.run(ids, memory, on_layer), targets)
-        self.check_vocabulary(last.spec.vocab, model.tokenizer is not None, comparison.extra_tokens_win)
+        self.check_vocabulary(last.spec.vocab, model.tokenizer, comparison.extra_tokens_win)
 
     def conclude(self) -> None:
         result = self.result

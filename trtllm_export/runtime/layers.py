@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtllm_export.runtime.interface import Probe, soft_cap
-from trtllm_export.runtime.ranks import Linear, Stage
+from trtllm_export.runtime.ranks import Linear, Norm, Stage
 from trtllm_export.runtime.step import Cache, Step
 from trtllm_export.runtime.trtllm_config import QK_NORM_EPS
 
@@ -95,6 +95,9 @@ class Attention:
             scores = scores.masked_fill(~mask[:, :, None], -torch.inf)
         return (scores.softmax(-1).to(values.dtype) @ values[:, :, None]).flatten(1, 2)
 
+    def linears(self) -> list[Linear]:
+        return self.qkv + self.dense
+
     def weight_energy(self) -> dict[str, float]:
         q_rows, copies = self.heads * self.spec.head_size, self.kv_heads * len(self.qkv) / self.spec.kv_heads
         queries, rest = zip(*(share.weight.tensor_split([q_rows]) for share in self.qkv), strict=True)
@@ -136,6 +139,9 @@ class Mlp:
         inner = self.fc[rank](hidden)
         inner = _swiglu(inner) if self.fused else self.activation(inner)
         return _apply(self.proj[rank], "proj", inner * self.gate[rank](hidden) if self.gate else inner, probe)
+
+    def linears(self) -> list[Linear]:
+        return self.fc + self.gate + self.proj
 
     def weight_energy(self) -> dict[str, float]:
         sites = {"fc": self.fc + self.gate, "proj": self.proj}
@@ -196,9 +202,12 @@ class ReferenceLayer:
             blocks.append(("MLP", self.mlp, "pre_feedforward", "post_feedforward"))
         else:
             blocks = [("attention", self.attention, "input", None), ("MLP", self.mlp, "post", None)]
+
+        def norm(name: str) -> Norm:
+            return stage.norm(f"{name}_layernorm", spec.hidden)
+
         self.blocks = [
-            (part, block, *(norm and stage.norm(f"{norm}_layernorm", spec.hidden) for norm in norms))
-            for part, block, *norms in blocks
+            (part, block, norm(before), norm(after) if after else None) for part, block, before, after in blocks
         ]
 
     def __call__(self, hidden: Tensor, step: Step, probe: Probe) -> Tensor:
@@ -206,6 +215,10 @@ class ReferenceLayer:
             output = probe.part(part, block(probe.part(f"{part} input norm", before(hidden)), step, probe))
             hidden = hidden + (probe.part(f"{part} output norm", after(output)) if after else output)
         return hidden
+
+    def tensors(self) -> list[Tensor]:
+        linears = (linear for _, block, _, _ in self.blocks for linear in block.linears())
+        return [tensor for linear in linears for tensor in (linear.weight, linear.bias) if tensor is not None]
 
     def weight_energy(self) -> dict[str, float]:
         return self.attention.weight_energy() | self.mlp.weight_energy()

@@ -103,7 +103,7 @@ def _parse_lines(content: str, path: PathArg) -> list[Prompt]:
 def _parse_line(line: str, origin: str) -> Prompt:
     try:
         value = json.loads(line)
-        fields = {"prompt": value} if isinstance(value, str) else value
+        fields: dict[str, Any] = {"prompt": value} if isinstance(value, str) else value
         parsed = msgspec.convert(fields, _Line)
         json.dumps(fields, ensure_ascii=False).encode()  # half of a surrogate pair is no text
     except json.JSONDecodeError as error:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtllm_export.errors import ExportError
-from trtllm_export.runtime.interface import Advance, Probe, padded_left, soft_cap
+from trtllm_export.runtime.interface import Advance, Probe, lay_out_for_decoding, padded_left, soft_cap
 from trtllm_export.runtime.layers import ReferenceLayer, attention_name
 from trtllm_export.runtime.ranks import Linear, Norm, Stage
 from trtllm_export.runtime.step import Cache, Rotation, Step, rope_frequencies
@@ -74,7 +74,7 @@ class ReferenceStack:
     def begin(self, ids: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Step]:
         positions = torch.arange(ids.shape[1], device=self.device)[None]
         table = self.position_table()
-        hidden = self.embed(look_up(self.token_table(), ids), table and partial(look_up, table), positions)
+        hidden = self.embed(look_up(self.token_table(), ids), partial(look_up, table) if table else None, positions)
         return hidden, self.step(positions, positions, memory)
 
     def layer(self, index: int, rounded: bool = True) -> ReferenceLayer:
@@ -120,8 +120,9 @@ class _LoadedStack:
         self.stack, self.probe = stack, Probe()
         load, positions = stack.stages[0].load, stack.position_table()
         self.tokens = load(stack.token_table())
-        self.position_rows = positions and partial(functional.embedding, weight=load(positions))
+        self.position_rows = partial(functional.embedding, weight=load(positions)) if positions else None
         self.layers = [stack.layer(index) for index in range(stack.spec.layers)]
+        lay_out_for_decoding(tensor for layer in self.layers for tensor in layer.tensors())
 
     def __call__(self, ids: Tensor, step: Step) -> Tensor:
         hidden = self.stack.embed(self.tokens[ids], self.position_rows, step.positions)

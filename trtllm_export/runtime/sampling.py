@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from trtllm_export.errors import ExportError
@@ -43,7 +43,8 @@ class Sampling:
         stored = {name: defaults[name] for name in _RANGES if name not in given and defaults.get(name) is not None}
         check_settings(stored, f", as in the generation config of {label}")
         sampled = defaults.get("do_sample") or given.keys() & {"temperature", "top_k", "top_p"}
-        return Sampling(**(stored | given | ({} if sampled and not greedy else {"temperature": 0.0})))
+        sampling = Sampling(**stored, **given)
+        return sampling if sampled and not greedy else replace(sampling, temperature=0.0)
 
     def chooser(self, seed: int) -> Callable[[list[int], "Tensor"], int]:
         """Chooses a sequence's next token. Each sequence has its own generator, so a batch changes nothing."""

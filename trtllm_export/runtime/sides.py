@@ -8,7 +8,7 @@ from trtllm_export.engine.folder import is_engine
 from trtllm_export.errors import listing
 from trtllm_export.manifest import Manifest
 from trtllm_export.options import PathArg, SourceOptions, select
-from trtllm_export.runtime.forms import local_path, weight_options
+from trtllm_export.runtime.forms import TOKENIZER_OPTIONS, local_path, weight_options
 from trtllm_export.sources.locate import canonical_name
 
 
@@ -26,22 +26,22 @@ def share_options(
     """
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value}
     original_is_nemo = _is_nemo(original)
-    if not original_is_nemo and _is_nemo(model):
-        return cast(SourceOptions, chosen), {}
-    recorded = (
-        {name: value for name, value in select(manifest.options, SourceOptions).items() if value} if manifest else {}
-    )
-    flags = listing(weight_options(cast(SourceOptions, recorded)), "and")
-    if manifest and not original_is_nemo and manifest.source != canonical_name(original):
-        notes += [f"The export was made with {flags}. The original is not its source, and is taken as it is."] * bool(
-            flags
-        )
-        return {}, cast(SourceOptions, chosen)
-    notes += [f"The original is read with the {flags} that export.json records."] * bool(flags)
+    for_model, for_original = (chosen, {}) if not original_is_nemo and _is_nemo(model) else ({}, chosen)
+    recorded = select(manifest.options, SourceOptions) if manifest else {}
+    flags = listing(weight_options(recorded), "and")
+    if manifest and (original_is_nemo or manifest.source == canonical_name(original)):
+        for_original = _merged(recorded, for_original)
+        note = f"The original is read with the {flags} that export.json records."
+    else:
+        note = f"The export was made with {flags}. The original is not its source, and is taken as it is."
+    if flags:
+        notes.append(note)
+    return cast(SourceOptions, for_model), cast(SourceOptions, for_original)
+
+
+def _merged(recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     tokenizer = str(recorded.get("tokenizer", ""))
-    gone = os.path.isabs(tokenizer) and not os.path.exists(tokenizer)
-    if gone or chosen.keys() & {"tokenizer", "no_tokenizer"}:
-        recorded = {name: value for name, value in recorded.items() if "tokenizer" not in name}
-    if "overrides" in recorded and "overrides" in chosen:
-        chosen["overrides"] = {**recorded["overrides"], **chosen["overrides"]}
-    return {}, cast(SourceOptions, recorded | chosen)
+    gone = os.path.isabs(tokenizer) and not os.path.exists(tokenizer)  # the export still has its copy
+    if gone or given.keys() & TOKENIZER_OPTIONS:
+        recorded = {name: value for name, value in recorded.items() if name not in TOKENIZER_OPTIONS}
+    return recorded | given | {"overrides": {**recorded.get("overrides", {}), **given.get("overrides", {})}}

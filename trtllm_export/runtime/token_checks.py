@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from trtllm_export.errors import ExportError, listing
+from trtllm_export.errors import listing
 from trtllm_export.runtime.codec import Codec
 from trtllm_export.runtime.prompts import shipped_texts
 from trtllm_export.runtime.results import Verification
@@ -27,7 +27,7 @@ def compare_tokenizers(model: Codec | None, original: Codec | None, result: Veri
         return
     ours, theirs = model.backend.get_vocab(), original.backend.get_vocab()
     # Sample texts reach few tokens, so each one on which the vocabularies disagree is tried as a text too.
-    suspects = sorted(set(ours.items()) ^ set(theirs.items()), key=lambda item: item[1])
+    suspects = sorted(set(ours.items()) ^ set(theirs.items()), key=lambda item: item[::-1])
     spelled = [
         (model if ours.get(token) == number else original).backend.decode([number], skip_special_tokens=False)
         for token, number in suspects[:10_000]
@@ -71,17 +71,14 @@ class Sample:
 
 
 def sample_tokens(codec: Codec | None, texts: list[str], count: int, vocab: int, context: int) -> Sample:
-    """Up to `count` tokens of the texts; without a tokenizer, random ones."""
-    length = min(count, context, SEQUENCE)
-    if codec is None:
+    """Up to `count` tokens of the texts; random ones if there is no tokenizer, or the models lack its tokens."""
+    length, text = min(count, context, SEQUENCE), "\n\n".join(texts)[: 32 * count]
+    ids = [token for token in codec.encode(text, special_tokens=False) if token < vocab] if codec else []
+    if codec is None or not ids:
         generator = random.Random(0)
         return Sample([generator.choices(range(vocab), k=length) for _ in range(count // length)], is_text=False)
     opening = [token for token in map(codec.tokenizer.id_of, codec.tokenizer.frame.before) if token is not None]
     opening = [token for token in opening if token < vocab][: length - 1]
-    text = "\n\n".join(texts)[: 32 * count]
-    ids = [token for token in codec.encode(text, special_tokens=False) if token < vocab]
-    if not ids:
-        raise ExportError("the text has no tokens that both models know", "Give --text a file of ordinary text.")
     width = min(length - len(opening), len(ids))
     starts = range(0, len(ids) - width + 1, width)[: count // length]
     return Sample([opening + ids[start : start + width] for start in starts], is_text=True)

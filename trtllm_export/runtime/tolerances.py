@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trtllm_export.runtime.interface import Stack
+from trtllm_export.runtime.interface import Layer, Stack
 from trtllm_export.runtime.stored import FP8
 
 FLOAT32_NOISE = 2e-4  # the same sums in another order
@@ -12,6 +12,8 @@ APPROXIMATION = 5e-3  # TensorRT-LLM's tanh GELU, and its fixed QK-norm epsilon
 ROUNDINGS = 4  # a part chains up to four matrices, and its softmax or activation can magnify their errors
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)  # coarsest first
 _SAMPLES = 64
+_MARGIN = 3
+_WIDEST = 0.6  # beyond this, a part has little in common with the original
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -25,6 +27,7 @@ class Tolerances:
     weights: float  # embedding and head
     attention: float
     mlp: float
+    matrix_roundoff: float  # of the coarsest dtype that a layer's matrices went through; 0 if none was rounded
 
     def of(self, part: str) -> float:
         return self.norms if part.endswith("norm") else self.mlp if part == "MLP" else self.attention
@@ -69,4 +72,17 @@ def derive_tolerances(model: Stack, original: Stack, recomputed: bool, fixed_qk_
         weights=weights,
         attention=max(linears, norms, APPROXIMATION * fixed_qk_eps) if model.spec.qk_norm else linears,
         mlp=max(linears, APPROXIMATION * (model.spec.activation != original.spec.activation)),
+        matrix_roundoff=linears / ROUNDINGS if linears > FLOAT32_NOISE else 0.0,
     )
+
+
+def shake(layer: Layer, roundoff: float) -> None:
+    """Spoil a layer's weights about as much as rounding would, to see how much its parts magnify that."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in layer.tensors():
+        for block in tensor.split(1 if tensor.ndim == 3 else 1024):
+            block *= torch.empty(block.shape).uniform_(1 - roundoff, 1 + roundoff, generator=generator).to(block)
+
+
+def widened(tolerance: float, shaken_error: float) -> float:
+    return max(tolerance, min(_MARGIN * shaken_error, _WIDEST))

@@ -69,34 +69,25 @@ def verify(
     except ExportError as error:
         if not (damage or isinstance(error, Unloadable)):
             raise
-        damage.insert(0, _one_line(error))
+        damage.insert(0, " ".join((f"{error.summary}.", *error.details)).removesuffix("."))
     if trial:
         trial.conclude()
     result.failures += damage
     return result
 
 
-def _one_line(error: ExportError) -> str:
-    return " ".join((f"{error.summary}.", *error.details)).removesuffix(".")
-
-
 def _manifest_of(model: PathArg) -> Manifest | None:
     """For an engine, that of the checkpoint from which it was built."""
     record = read_record(Path(model)) if is_engine(model) else None
-    folder = Path(record.checkpoint if record else model)
-    return read_manifest(folder) if folder.is_dir() else None
+    return read_manifest(record.checkpoint if record else model)
 
 
 def _check_sums(sides: list[PathArg], result: Verification) -> list[str]:
     damage, checked = [], 0
-    for location in sides:
-        folder = Path(location)
-        if folder.is_dir() and (manifest := read_manifest(folder)):
+    for side in sides:
+        if manifest := read_manifest(side):
             checked += len(manifest.files)
-            try:
-                check_files(folder, manifest)
-            except ExportError as error:
-                damage.append(_one_line(error))
+            damage += [f"wrong checksum in {side}: {problem}" for problem in check_files(side, manifest)]
     good = f"{checked} files match export.json" if checked else "not checked: there is no export.json"
     result.checks["checksums"] = "do not match export.json" if damage else good
     return damage

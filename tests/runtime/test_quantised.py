@@ -1,0 +1,141 @@
+"""Calibration, the engine's rounding, and verify's verdict on scales."""
+
+import pytest
+import torch
+
+from tests.runtime.models import CPU, edit_tensor, layered_logits, load_transformers
+from tests.support import LLAMA_NEMO2
+from trtllm_export import ExportError, convert, generate, open_checkpoint, verify
+from trtllm_export.runtime import calibration
+from trtllm_export.runtime.calibration import calibration_texts, measure_activations
+from trtllm_export.runtime.forms import open_model
+from trtllm_export.runtime.prompts import shipped_texts
+from trtllm_export.runtime.rounding import round_to_fp8, round_to_integers
+
+LAYER = "transformer.layers.1."
+FP8 = {"quantize": "fp8", "kv_cache": "fp8"}
+IDS = torch.arange(3, 35)[None]
+
+
+def test_fp8_rounding_saturates_and_scales_on_the_way_back():
+    values = torch.tensor([0.0, 0.53125, 0.54, -1000.0, 2.0**-12])
+    assert round_to_fp8(values, 0.5).tolist() == [0.0, 0.5, 0.5625, -224.0, 0.0]
+
+
+def test_integer_rounding_is_symmetric_per_channel():
+    weight = torch.tensor([[8.0, -8.0, 2.5, -0.5, 0.4], [0.0] * 5, [1.0, 0.3, -0.3, 0.0, -1.0]])
+    expected = [[7, -8, 3, -1, 0], [0] * 5, [0.875, 0.25, -0.25, 0, -1]]
+    assert round_to_integers(weight, 4, torch.bfloat16).tolist() == expected
+
+
+def test_calibration_sees_what_transformers_layers_are_given(original, monkeypatch):
+    checkpoint, texts = open_checkpoint(original("gpt2")), ["A short text.", "Another, which is a little longer."]
+    checkpoint.tokenizer.chat_templates = {}
+    model, expected = load_transformers(original("gpt2")), {}
+
+    def note(key, values):
+        expected[key] = max(expected.get(key, 0), values.abs().max().item())
+
+    for index, block in enumerate(model.transformer.h):
+        sites = {"qkv": block.attn.c_attn, "dense": block.attn.c_proj, "fc": block.mlp.c_fc, "proj": block.mlp.c_proj}
+        for site, module in sites.items():
+            module.register_forward_pre_hook(lambda _, args, key=(index, site): note(key, args[0]))
+        block.attn.c_attn.register_forward_hook(lambda _, args, qkv, key=(index, "kv"): note(key, qkv[..., 64:]))
+    for text in texts:
+        model(torch.tensor([checkpoint.tokenizer.load().encode(text).ids]))
+    assert measure_activations(checkpoint, texts, "cpu") == pytest.approx(expected, rel=1e-4)
+    monkeypatch.setattr(calibration, "_HELD_VALUES", 1)  # one pass for each text
+    assert measure_activations(checkpoint, texts, "cpu") == pytest.approx(expected, rel=1e-4)
+
+
+def test_calibration_needs_a_tokenizer(original):
+    with pytest.raises(ExportError, match="--tokenizer"):
+        measure_activations(open_checkpoint(original("gpt2"), no_tokenizer=True), ["Text."], "cpu")
+
+
+def test_verify_does_not_judge_on_the_calibration_text():
+    def lines(texts):
+        return {line.strip() for text in texts for line in text.splitlines() if len(line) > 10}
+
+    assert len(calibration_texts(None)) > 10 and not lines(calibration_texts(None)) & lines(shipped_texts("evaluation"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", FP8 | {"tp": 4, "pp": 2}),
+        ("llama", FP8 | {"format": "hf"}),
+        ("llama", {"kv_cache": "fp8"}),
+        ("gpt2", FP8),
+        ("mixtral", FP8 | {"tp": 2, "ep": 2}),
+        ("mixtral", FP8 | {"format": "hf"}),
+        ("wide", {"quantize": "int8", "tp": 2}),
+        ("wide", {"quantize": "int4"}),
+    ],
+)
+@torch.inference_mode()
+def test_sound_quantisation_passes_with_its_loss_reported(original, exported, name, options):
+    folder = exported(name, **options)
+    result = verify(folder, original(name))
+    assert result.failures == [] and result.quantization
+    assert result.logits.kl > 1e-5 and result.logits.model_perplexity != result.logits.original_perplexity
+    losses = [layer.quantization_loss for layer in result.lossiest_layers]
+    assert losses == sorted(losses, reverse=True) and 1e-3 < losses[-1] <= losses[0] < 0.6
+    # Generation rounds just as verification does.
+    logits, advance = open_model(folder, {}).form.runner(CPU, "float32").start([IDS[0, :1].tolist()])
+    found = torch.cat([logits, *(advance(token[None]) for token in IDS[0, 1:8])])
+    rounded, exact = (layered_logits(path, IDS[:, :8])[0] for path in (folder, original(name)))
+    assert (found - rounded).norm() < (exact - rounded).norm() / 4
+    assert generate(folder, "Hello", max_new_tokens=3).completions[0].token_ids
+
+
+def test_both_formats_round_alike(original, exported):
+    trtllm, hf, exact = (
+        layered_logits(path, IDS)
+        for path in (exported("llama", **FP8), exported("llama", **FP8, format="hf"), original("llama"))
+    )
+    assert (trtllm - hf).norm() < (trtllm - exact).norm() / 2
+
+
+def test_stored_scales_pass(tmp_path):
+    convert(LLAMA_NEMO2, tmp_path / "out", quantize="fp8")
+    assert verify(tmp_path / "out", LLAMA_NEMO2).failures == []
+
+
+@pytest.mark.parametrize(
+    ("format", "tensor", "change", "part"),
+    [
+        ("trtllm", f"{LAYER}mlp.proj.weights_scaling_factor", torch.reciprocal, "proj weight scale"),
+        ("trtllm", f"{LAYER}attention.qkv.weights_scaling_factor", lambda scale: scale * 1.05, "qkv weight scale"),
+        ("trtllm", f"{LAYER}attention.qkv.activation_scaling_factor", torch.reciprocal, "qkv activation scale"),
+        ("trtllm", f"{LAYER}attention.dense.activation_scaling_factor", lambda scale: scale / 8, "dense activation"),
+        ("trtllm", f"{LAYER}attention.kv_cache_scaling_factor", lambda scale: scale * 0 + 100, "KV cache scale"),
+        ("hf", "model.layers.1.mlp.up_proj.weight_scale", lambda scale: scale * 2, "fc weight scale"),
+        ("hf", "model.layers.1.mlp.down_proj.input_scale", torch.reciprocal, "proj activation scale"),
+        ("hf", "model.layers.1.self_attn.k_proj.k_scale", lambda scale: scale * 0 + 100, "KV cache scale"),
+    ],
+)
+def test_a_wrong_scale_fails(original, foreign, format, tensor, change, part):
+    folder = foreign("llama", **FP8, format=format)
+    edit_tensor(folder, tensor, change)
+    layer = verify(folder, original("llama")).first_divergence
+    assert layer.name == "layer 1" and layer.worst.part.startswith(part)
+
+
+def test_a_scale_of_zero_fails(original, foreign):
+    folder = foreign("llama", **FP8)
+    edit_tensor(folder, f"{LAYER}mlp.fc.activation_scaling_factor", torch.zeros_like)
+    assert "not a positive, finite scale" in verify(folder, original("llama")).failures[0]
+
+
+def test_int4s_own_loss_hides_no_fault(original, foreign):
+    folder = foreign("wide", quantize="int4")
+    edit_tensor(folder, f"{LAYER}mlp.proj.weight", lambda weight: weight * 1.02)
+    assert verify(folder, original("wide")).first_divergence.name == "layer 1"
+
+
+def test_packed_weights_are_refused(foreign):
+    folder = foreign("wide", quantize="int8")
+    edit_tensor(folder, f"{LAYER}mlp.proj.weight", lambda weight: weight.T.to(torch.int8))
+    with pytest.raises(ExportError, match="packed for one generation of GPU"):
+        generate(folder, "Hello")
