@@ -150,13 +150,13 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption_stops_the_workers_and_leaves_only_the_log(machine, converted, tmp_path, number):
     machine.set(fault="hang")
     process = subprocess.Popen(
         [*COMMAND, "build", converted("llama"), "-o", tmp_path / "engine"],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a background job may inherit it ignored
     )
     wait_until(lambda: machine.calls("hanging") or process.poll() is not None)
     process.send_signal(number)
@@ -165,6 +165,18 @@ def test_an_interruption_stops_the_workers_and_leaves_only_the_log(machine, conv
     wait_until(lambda: not any(map(is_running, machine.calls("hanging")[0]["pids"])))
     assert os.listdir(tmp_path) == [".engine.partial"]
     assert set(os.listdir(tmp_path / ".engine.partial")) - {"lock", "turn"} == {"build.log"}
+
+
+def test_a_long_build_reports_upstreams_latest_line(machine, engine, monkeypatch):
+    monkeypatch.setattr("trtllm_export.engine.building.REPORT_SECONDS", 0)
+    machine.set(fault="hang")
+
+    def status(line):
+        if line.endswith("Build TensorRT engine for rank 0"):
+            raise InterruptedError(line)
+
+    with pytest.raises(InterruptedError, match=r"building the engine, \d+ s: "):
+        engine("llama", status=status)
 
 
 def test_only_an_engine_of_ours_is_replaced_and_only_when_asked(machine, engine, converted, tmp_path):

@@ -53,6 +53,11 @@ def test_recognised_as_folder_or_archive(qnemo, converted):
         assert open_trtllm_checkpoint(other) is None
 
 
+def test_inspect_takes_an_archive(qnemo, command):
+    result = command("inspect", pack(qnemo))
+    assert result.exit_code == 0 and "FP8" in result.stdout
+
+
 def test_recognising_needs_no_numpy():
     code = "import sys, trtllm_export.engine.checkpoint; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -7,18 +7,17 @@ from trtllm_export.cli.common import POSITIVE, device_option
 from trtllm_export.cli.engine_options import PassingCommand, deployment_options, echo_status
 
 
-class _Numbers(click.ParamType):
-    name = "N,N..."
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
-        return sorted({click.IntRange(1, 1 << 24)(word, param, ctx) for word in value.split(",")})
+def _numbers(text: str) -> list[int]:
+    return sorted({click.IntRange(1, 1 << 24)(word) for word in text.split(",")})
 
 
 @click.command("bench", cls=PassingCommand)
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@click.option("--batch-sizes", type=_Numbers(), help="Requests at a time.  [default: 1,8]")
-@click.option("--input-lengths", type=_Numbers(), help="Tokens of each prompt.  [default: 128, or the file's own]")
-@click.option("--output-lengths", type=_Numbers(), help="Tokens to generate.  [default: 128]")
+@click.option("--batch-sizes", type=_numbers, metavar="N,N...", help="Requests at a time.  [default: 1,8]")
+@click.option(
+    "--input-lengths", type=_numbers, metavar="N,N...", help="Tokens of each prompt.  [default: 128, or the file's own]"
+)
+@click.option("--output-lengths", type=_numbers, metavar="N,N...", help="Tokens to generate.  [default: 128]")
 @click.option("--prompts", metavar="FILE", help="JSON Lines, in place of random tokens.")
 @click.option("--requests", type=POSITIVE, metavar="N", help="For each point.  [default: four batches]")
 @click.option("--reference", is_flag=True, help="Measure the reference runtime, even if trtllm-bench is installed.")

@@ -12,7 +12,7 @@ from trtllm_export.errors import ExportError
 from trtllm_export.storage.documents import read_yaml
 from trtllm_export.storage.files import File
 
-VERSION = 1
+VERSION = "1"
 PATHS = {"out", "adapters", "calibration", "model_map"}
 PATHS_OR_HUB_NAMES = {"source", "against", "tokenizer", "lora"}
 
@@ -20,8 +20,8 @@ PATHS_OR_HUB_NAMES = {"source", "against", "tokenizer", "lora"}
 def read_job(path: Path, ctx: click.Context) -> dict[str, Any]:
     """Keyword arguments for the command. Relative paths start at the file's folder."""
     document = read_yaml(File.at(path))
-    if (version := document.pop("format_version", VERSION)) != VERSION:
-        raise ExportError(f"{path} has format version {version!r}", f"This release reads version {VERSION}.")
+    if (version := str(document.pop("format_version", VERSION))) != VERSION:
+        raise ExportError(f"{path} has format version {version}", f"This release reads version {VERSION}.")
     parameters = {max(param.opts, key=len).lstrip("-"): param for param in ctx.command.params if param.name != "config"}
     job: dict[str, Any] = {}
     for key, value in document.items():
@@ -67,7 +67,7 @@ def _value(param: click.Parameter, value: Any, folder: Path, ctx: click.Context)
         item = param.type.convert(str(item), param, ctx)  # as text, so that 2.5 or true is not taken for a count
         if param.name in PATHS | PATHS_OR_HUB_NAMES:
             beside = folder / os.path.expanduser(item)
-            hub_name = param.name in PATHS_OR_HUB_NAMES and not item.startswith((".", "~")) and not beside.exists()
-            item = item if hub_name else str(beside)
+            local = param.name in PATHS or item.startswith((".", "~")) or beside.exists() or os.path.exists(item)
+            item = str(beside) if local else item
         converted.append(item)
     return converted if param.multiple else converted[0]

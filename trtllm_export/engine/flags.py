@@ -87,7 +87,8 @@ def _given_limits(options: BuildOptions) -> tuple[dict[str, int], list[str]]:
             raise ExportError(f"{name} cannot be passed to trtllm-build", "trtllm-export sets that itself. Remove it.")
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in LIMITS:
-        parser.add_argument(f"--{name}", type=int, default=options.get(name))
+        aliases = ["--max_decoder_seq_len"] if name == "max_seq_len" else []
+        parser.add_argument(f"--{name}", *aliases, type=int, default=options.get(name))
     try:
         values, passed = parser.parse_known_args(flags)
     except argparse.ArgumentError as error:

@@ -5,8 +5,10 @@ import re
 import shlex
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -22,11 +24,26 @@ def quiet(line: str) -> None:
 
 def run(command: Sequence[str], log: Path | None = None, every_second: Callable[[], object] = lambda: None) -> int:
     """The exit status. Output is added to `log`, or shown if there is none."""
-    if log is None:
-        return _watch(command, None, every_second)
-    with log.open("ab", buffering=0) as stream:
-        stream.write(os.fsencode(f"$ {shlex.join(command)}\n"))
+    with _unwinding_on_signals(), log.open("ab", buffering=0) if log else nullcontext() as stream:
+        if stream:
+            stream.write(os.fsencode(f"$ {shlex.join(command)}\n"))
         return _watch(command, stream, every_second)
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """The child has a session of its own, so a signal that simply killed us would leave it holding the GPU."""
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [
+        number for number in (signal.SIGHUP, signal.SIGTERM) if is_main and signal.getsignal(number) == signal.SIG_DFL
+    ]
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _watch(command: Sequence[str], output: IO[bytes] | None, every_second: Callable[[], object]) -> int:

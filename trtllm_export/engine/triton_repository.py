@@ -108,7 +108,7 @@ def _engine_fields(engine: Engine, tokenizer: Path, streaming: bool) -> dict[str
         "prompt_embedding_table_data_type": "TYPE_FP16",
         "preprocessing_instance_count": 1,
         "postprocessing_instance_count": 1,
-        "bls_instance_count": engine.limits.max_batch_size,  # each handles one request at a time
+        "bls_instance_count": min(engine.limits.max_batch_size, 8),  # each is a process, and takes one request
         "tensorrt_llm_model_name": "tensorrt_llm",
     }
     if engine.windows:
