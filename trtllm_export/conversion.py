@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 from trtllm_export.errors import ExportError, listing, needs_extra
-from trtllm_export.manifest import describe_export, names_in_export
+from trtllm_export.manifest import describe_export, files_of_export
 from trtllm_export.options import ConvertOptions, PathArg, Progress, SourceOptions, TargetOptions, check_options, select
 from trtllm_export.plan.plan import Plan, WeightFile
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
@@ -65,7 +65,7 @@ def convert(
     is_archive, ranks = options.get("format") == "nemo", options.get("ranks")
     if is_archive and (ranks is not None or options.get("ray")):
         raise ExportError("--format nemo is one file, written by one job", "Leave out --ranks and --ray.")
-    staging = Staging(out, overwrite, names_in_export, shared=ranks is not None, is_file=is_archive)
+    staging = Staging(out, overwrite, files_of_export, shared=ranks is not None, is_file=is_archive)
     nearby = next(folder for folder in staging.work.parents if folder.is_dir())
     scratch = nearby if os.access(nearby, os.W_OK) else None
     checkpoint = open_checkpoint(source, scratch=scratch, **select(options, SourceOptions))
@@ -179,6 +179,6 @@ def _write_archive(
     config = plan.documents[CONFIG_NAME] | ({"tokenizer": section} if section else {})
     small_files = {CONFIG_NAME: yaml.safe_dump(config, sort_keys=False).encode()} | small_files
     manifest = describe_export(checkpoint, plan, options, small_files, conversion.notes)
-    with published(staging.label, staging.overwrite, names_in_export, is_file=True) as path:
+    with published(staging.label, staging.overwrite, files_of_export, is_file=True) as path:
         staging.require_room(plan.size)
         write_nemo(path, plan.files[0], small_files, manifest, progress)

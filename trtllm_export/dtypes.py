@@ -47,7 +47,5 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
     import numpy as np
 
     if dtype in ("bfloat16", FP8):
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, dtype))
+        import ml_dtypes  # noqa: F401 - teaches NumPy these names
     return np.dtype(dtype)

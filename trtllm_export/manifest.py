@@ -17,7 +17,8 @@ from trtllm_export.options import ConvertOptions, PathArg, SourceOptions, Target
 from trtllm_export.storage.archive import GZIP_MAGIC, open_archive
 from trtllm_export.storage.checksums import file_crc
 from trtllm_export.storage.documents import json_bytes, read_json
-from trtllm_export.storage.files import DiskFolder, File, Folder
+from trtllm_export.storage.files import DiskFolder, File, Folder, path_parts
+from trtllm_export.stream.staging import is_config
 
 if TYPE_CHECKING:
     from trtllm_export.plan.plan import Plan
@@ -56,7 +57,7 @@ def describe_export(
     given = (
         select(options, SourceOptions) | select(options, TargetOptions) | {"format": plan.format, "dtype": plan.dtype}
     )
-    chosen = {"tp": 1, "pp": 1, "ep": 1} | {name: value for name, value in given.items() if value}
+    chosen: dict[str, Any] = {"tp": 1, "pp": 1, "ep": 1} | {name: value for name, value in given.items() if value}
     recorded = {name: canonical_name(value) if name in _PATHS else value for name, value in sorted(chosen.items())}
     producer = f"{_PRODUCER} {__version__}"
     digest = hashlib.sha256(json_bytes([producer, checkpoint.source, recorded]))
@@ -118,13 +119,13 @@ def read_manifest(export: PathArg) -> Manifest | None:
         raise ExportError(f"{file} is damaged", f"{error}. Remove the export and convert again.") from error
 
 
-def names_in_export(export: Path) -> list[str] | None:
-    """Its own files and folders, in the order in which to remove them; None if it is not an export of ours."""
+def files_of_export(export: Path) -> list[str] | None:
+    """Its own files, in the order in which to remove them; None if it is not an export of ours."""
     manifest = read_manifest(export)
     if manifest is None:
         return None
-    names = {path.partition("/")[0] for path in manifest.files} - {"", ".", ".."}
-    return [*sorted(names, key=lambda name: name != "config.json"), MANIFEST_NAME]
+    paths = (path for path in manifest.files if path_parts(path))
+    return [*sorted(paths, key=lambda path: not is_config(path)), MANIFEST_NAME]
 
 
 def _differs(file: File | None, record: FileRecord) -> str | None:
@@ -143,5 +144,5 @@ def matches(path: Path, record: FileRecord | None) -> bool:
 def check_files(export: PathArg, manifest: Manifest) -> list[str]:
     """A sentence for each file that is not as it was written."""
     root = _root(export)
-    found = ((path, _differs(root and root.file(path), record)) for path, record in manifest.files.items())
+    found = ((path, _differs(root.file(path) if root else None, record)) for path, record in manifest.files.items())
     return [f"{path} {problem}" for path, problem in found if problem]

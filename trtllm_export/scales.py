@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from trtllm_export.dtypes import FP8_MAX
+from trtllm_export.errors import ExportError
 from trtllm_export.options import ConvertOptions
 from trtllm_export.plan.views import View, stack
 from trtllm_export.runtime.calibration import calibration_texts, measure_activations
@@ -32,6 +33,8 @@ class ScaleFinder:
         self.stored: dict[Linear, StoredScales] = stored if stored.keys() >= self.linears.keys() else {}
         calibrates = (self.fp8 and not self.stored) or options.get("kv_cache")
         self.texts = calibration_texts(options.get("calibration")) if calibrates else None
+        if calibrates and checkpoint.tokenizer is None:
+            raise ExportError(f"{checkpoint} cannot be calibrated without a tokenizer", "Pass one with --tokenizer.")
         self._activations: dict[tuple[int, str], float] = {}
 
     def find(self, trust_stored: bool) -> Scales:

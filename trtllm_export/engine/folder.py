@@ -139,6 +139,8 @@ def owned_by(record: str, contents: str) -> Owned:
 
     def owned(folder: Path) -> list[str] | None:
         names = marked_by(record)(folder)
-        return None if names is None else [name for name in names if name == record or re.fullmatch(contents, name)]
+        if names is None:
+            return None
+        return [name for name in names if name == record or re.fullmatch(contents, name.partition("/")[0])]
 
     return owned

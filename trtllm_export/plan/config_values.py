@@ -82,6 +82,11 @@ def _moe(spec: ModelSpec) -> dict[str, int]:
     return {"num_experts": spec.experts, "top_k": spec.top_k, "normalization_mode": int(spec.renormalised)}
 
 
+def _score_divisor(spec: ModelSpec) -> float:
+    divisor = spec.score_scalar or spec.head_size
+    return int(divisor) if divisor == int(divisor) else divisor  # transformers 5 insists on an int
+
+
 def _multi_query(spec: ModelSpec) -> bool:
     if spec.kv_heads not in (1, spec.heads):
         raise Inexpressible
@@ -106,9 +111,7 @@ _DERIVED = {
     ),
     "layer_types": Value((), layer_types, _read_layer_types),
     "multi_query": Value(("kv_heads",), _multi_query, lambda value: {"kv_heads": 1} if value else {}),
-    "score_divisor": Value(
-        ("score_scalar",), lambda spec: spec.score_scalar or spec.head_size, lambda value: {"score_scalar": value}
-    ),
+    "score_divisor": Value(("score_scalar",), _score_divisor, lambda value: {"score_scalar": value}),
     "trtllm_activation": _named(_TRTLLM_ACTIVATIONS, "activation"),
     "trtllm_gpt_activation": _named(_GPT_ACTIVATIONS, "activation", "gated"),
     "trtllm_positions": _named(_TRTLLM_POSITIONS, "positions"),

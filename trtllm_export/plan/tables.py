@@ -9,7 +9,7 @@ import msgspec
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import PathArg
 from trtllm_export.plan.config_values import SPEC_NAMES, reference
-from trtllm_export.plan.schema import Architecture
+from trtllm_export.plan.schema import Architecture, Role
 from trtllm_export.plan.slots import FORMATS, as_list
 from trtllm_export.storage.documents import read_yaml
 from trtllm_export.storage.files import File
@@ -20,6 +20,19 @@ _PACKAGE = Path(__file__).parent.parent
 # The wheel holds the tables inside the package, and a checkout beside it.
 TABLE_FOLDER = _PACKAGE / "model_maps" if (_PACKAGE / "model_maps").is_dir() else _PACKAGE.parent / "model_maps"
 _DROP = "$drop"
+_SIZES = (
+    "hidden",
+    "heads",
+    "kv_heads",
+    "head_size",
+    "q_size",
+    "kv_size",
+    "ffn",
+    "vocab",
+    "context",
+    "experts",
+    "relative_buckets",
+)
 
 
 @cache
@@ -44,6 +57,8 @@ def _load(path: Path, entries: dict[str, Any]) -> list[Architecture]:
     table = read_yaml(File.at(path))
     if (version := table.pop("version", 1)) != 1:
         raise ExportError(f"{path} has format version {version}, but this release reads 1", "Upgrade trtllm-export.")
+    if not table:
+        raise ExportError(f"{path} describes no architecture", "docs/model-maps.md has an example.")
     for name, entry in table.items():
         where = f"{name} in {path} is not a valid architecture"
         if not isinstance(entry, dict):
@@ -69,6 +84,12 @@ def _merge(base: Any, changes: Any) -> Any:
     return {key: value for key, value in merged.items() if value != _DROP}
 
 
+def _can_fuse(a: Role, b: Role) -> bool:
+    """Roles that the same model never has may share a name too."""
+    exclusive = any(b.when.get(fact, value) != value for fact, value in a.when.items())
+    return exclusive or (a.at, a.shape[1:], a.site, a.norm) == (b.at, b.shape[1:], b.site, b.norm)
+
+
 def _problems(architecture: Architecture) -> list[str]:
     """What the schema's types cannot say."""
     problems = []
@@ -77,6 +98,14 @@ def _problems(architecture: Architecture) -> list[str]:
         used += [*role.shape, *role.when, *as_list(role.bias), *as_list(role.times_layer)]
         if len(role.shape) not in (1, 2):
             problems.append(f"The shape of {name} must have one or two sizes.")
+        problems += [f"{size} is no size." for size in role.shape if size in SPEC_NAMES and size not in _SIZES]
+    for target, key in (
+        (architecture.trtllm, "architecture"),
+        (architecture.hf, "model_type"),
+        (architecture.hf, "architectures"),
+    ):
+        if target and not target.config.get(key):
+            problems.append(f"A config lacks {key}.")
     for target in filter(None, (architecture.hf, architecture.trtllm)):
         used += target.allows
         for key, value in target.config.items():
@@ -86,8 +115,14 @@ def _problems(architecture: Architecture) -> list[str]:
                 problems.append(f"{key} refers to {value}, which the spec does not supply.")
     for format in FORMATS:
         if naming := architecture.naming(format):
-            names = {name for role in architecture.roles.values() for name in as_list(getattr(role, format))}
+            names: dict[str, str] = {}
+            for role_name, role in architecture.roles.items():
+                for name in as_list(getattr(role, format)):
+                    first = names.setdefault(name, role_name)
+                    if not _can_fuse(architecture.roles[first], role) and first != role_name:
+                        problems.append(f"{first} and {role_name} cannot share the {format} name {name}.")
             problems += [
-                f"{format} has a layout for {name}, which no role uses." for name in naming.layouts.keys() - names
+                f"{format} has a layout for {name}, which no role uses."
+                for name in naming.layouts.keys() - names.keys()
             ]
     return problems + [f"{name} is no field of the spec." for name in dict.fromkeys(used) if name not in SPEC_NAMES]

@@ -17,6 +17,8 @@ from trtllm_export.storage.safetensors import read_safetensors
 from trtllm_export.storage.tensors import StoredTensor, Weights
 from trtllm_export.storage.torch_zip import TorchFile
 
+_RENAMED = {"_sliding_window_pattern": "sliding_window_pattern", "num_local_experts": "num_experts"}
+
 
 def describe_hf(original: Fields, candidates: Sequence[Architecture]) -> Description:
     model_type = original.get("model_type", str)
@@ -45,7 +47,7 @@ def describe_hf(original: Fields, candidates: Sequence[Architecture]) -> Descrip
 
 
 def _in_old_style(fields: Fields) -> dict[str, Any]:
-    """transformers 5 gathers the RoPE settings in one section, or in one for each kind of layer."""
+    """The tables use transformers 4's keys. Version 5 renames a few, and gathers the RoPE settings in a section."""
     config = dict(fields.values)
     rope = fields.section("rope_parameters")
     if "full_attention" in rope.values:
@@ -58,8 +60,10 @@ def _in_old_style(fields: Fields) -> dict[str, Any]:
         config |= {key: rope.values[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope.values}
     if (scaling := config.get("rope_scaling")) and isinstance(scaling, dict) and scaling.get("rope_type") == "default":
         config["rope_scaling"] = None
-    if "_sliding_window_pattern" in config:
-        config.setdefault("sliding_window_pattern", config["_sliding_window_pattern"])
+    for new, old in _RENAMED.items():
+        if new in config:
+            fields.asked.add(new)
+            config.setdefault(old, config[new])
     return config
 
 

@@ -96,6 +96,6 @@ def updates_by_slot(adapter: Adapter, stack: Stack, base: object) -> dict[Slot, 
         for slot, left in zip(entry.slots, unpack(entry, View.of(pair["out"]), heights, spec.kv_heads), strict=True):
             updates[slot] = LowRank(left, View.of(pair["in"]), adapter.alpha / adapter.rank)
     if pending:
-        layer, site = min(pending)
-        raise misfit(f"It adapts the {site} linear of layer {layer}, which the model does not have.")
+        layer, linear = min(pending)
+        raise misfit(f"It adapts the {linear} linear of layer {layer}, which the model does not have.")
     return updates

@@ -53,7 +53,8 @@ def describe_nemo2(fields: Fields, hints: str) -> Description:
         hints=hints,
     )
     bias = fields.get("add_bias_linear", bool, True)
-    bases = fields.get("rotary_base", Positive | tuple[Positive, Positive], 10000.0)
+    two_bases = isinstance(fields.values.get("rotary_base"), list)
+    bases = fields.get("rotary_base", tuple[Positive, Positive] if two_bases else Positive, 10000.0)
     values = megatron.shared_fields(fields, description) | {
         "context": megatron.context_length(fields, "seq_length"),
         "activation": _activation(fields),
@@ -67,7 +68,7 @@ def describe_nemo2(fields: Fields, hints: str) -> Description:
         "window": megatron.window(fields, description),
         "scaled_embedding": "gemma" in hints,
     }
-    if isinstance(bases, tuple):
+    if two_bases:
         values |= _gemma3(fields, *bases)
     elif "query_pre_attn_scalar" in fields.values:
         values |= megatron.gemma2_fields(fields, description)

@@ -9,7 +9,8 @@ import tempfile
 from gzip import BadGzipFile
 from pathlib import Path
 
-from isal import igzip_threaded, isal_zlib
+from isal import igzip_threaded
+from isal.igzip_lib import IsalError
 
 from trtllm_export import limits
 from trtllm_export.errors import ExportError, damaged, format_bytes
@@ -121,7 +122,7 @@ def _expand(file: File, scratch: Path | None) -> File:
                         f"Only {format_bytes(free)} is free. Make room, or unpack it elsewhere and pass the folder.",
                     )
                 spool.write(block)
-    except (EOFError, isal_zlib.error, BadGzipFile) as error:
+    except (EOFError, IsalError, BadGzipFile) as error:  # type: ignore[misc]
         raise damaged(file, f"Its gzip stream is truncated or corrupt ({error})") from error
     spool.flush()
     return File(file.label, f"/dev/fd/{spool.fileno()}", 0, spool.tell(), Spool(spool, file.path))

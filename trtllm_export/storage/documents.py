@@ -15,7 +15,7 @@ class _Loader(yaml.CSafeLoader):
     """Reads `1e-5` as a number, as OmegaConf does, and a tagged value as plain data."""
 
 
-def _untagged(loader: _Loader, tag: str, node: yaml.Node) -> Any:
+def _untagged(loader: Any, tag: str, node: yaml.Node) -> Any:
     if isinstance(node, yaml.MappingNode):
         return loader.construct_mapping(node, deep=True)
     return loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value

@@ -19,7 +19,7 @@ from pathlib import Path
 from trtllm_export.errors import ExportError, format_bytes, listing
 from trtllm_export.options import PathArg
 
-Owned = Callable[[Path], Collection[str] | None]  # the names in an earlier output of ours; None for anything else
+Owned = Callable[[Path], Collection[str] | None]  # the files of an earlier output of ours; None for anything else
 WORK_INSIDE = ".partial"
 _UNSEEN = {WORK_INSIDE, ".DS_Store", "lost+found"}
 _LOCK_PATIENCE = 2.0  # seconds; a job that is leaving holds the lock for a moment
@@ -43,8 +43,7 @@ class Staging:
 
     def check_destination(self) -> None:
         out = self.out
-        names = set(os.listdir(out)) - _UNSEEN if out.is_dir() else None
-        if not out.exists() or (names == set() and not self.is_file):
+        if not out.exists() or (out.is_dir() and not self.is_file and _is_empty(out)):
             return
         ours = self.owned(out) if out.is_dir() != self.is_file else None
         if ours is None:
@@ -54,7 +53,7 @@ class Staging:
             )
         if not self.overwrite:
             raise ExportError(f"{self.label} already exists", "Pass --overwrite to replace it, or choose another -o.")
-        if strangers := sorted((names or set()) - set(ours)):
+        if strangers := sorted(set(_files_in(out)) - set(ours)):
             raise ExportError(
                 f"{self.label} holds files that are not ours to replace: {listing(strangers, 'and', 5)}",
                 "Move them away, or choose another -o.",
@@ -129,25 +128,22 @@ class Staging:
                 old.mkdir()
                 for name in self.owned(self.out) or ():
                     with suppress(FileNotFoundError):
-                        (self.out / name).rename(old / name)
+                        os.renames(self.out / name, old / name)  # which also removes the folders that it empties
                 ready.rename(moving)
             elif self.is_file:
                 with suppress(FileNotFoundError):
                     (ready / self.out.name).replace(self.out)
                 ready.rmdir()
             else:
-                if self.out.is_dir() and (self.owned(self.out) is not None or set(os.listdir(self.out)) <= _UNSEEN):
+                if self.out.is_dir() and (self.owned(self.out) is not None or _is_empty(self.out)):
                     self.out.rename(old)
                 ready.rename(self.out)
         if moving.exists():
-            files = [path.relative_to(moving) for path in moving.rglob("*") if not path.is_dir()]
-            for path in sorted(
-                files, key=lambda path: path.name.endswith("config.json") and path.parent.name != "tokenizer"
-            ):
-                (self.out / path).parent.mkdir(parents=True, exist_ok=True)
-                (moving / path).replace(self.out / path)
-            for path in moving.rglob("*"):
-                (self.out / path.relative_to(moving)).mkdir(parents=True, exist_ok=True)  # empty folders
+            for folder in moving.rglob("*"):
+                if folder.is_dir():
+                    (self.out / folder.relative_to(moving)).mkdir(parents=True, exist_ok=True)
+            for name in sorted(_files_in(moving), key=is_config):
+                (moving / name).replace(self.out / name)
             shutil.rmtree(moving)
         shutil.rmtree(old, ignore_errors=True)
 
@@ -184,11 +180,28 @@ def _is_at(descriptor: int, path: Path) -> bool:
     return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
 
 
+def _is_empty(folder: Path) -> bool:
+    return set(os.listdir(folder)) <= _UNSEEN
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    """Relative paths. A link to a folder counts as a file."""
+    for entry in folder.iterdir() if folder.is_dir() else ():
+        if entry.name not in _UNSEEN:
+            is_folder = entry.is_dir() and not entry.is_symlink()
+            yield from (f"{entry.name}/{path}" for path in _files_in(entry)) if is_folder else [entry.name]
+
+
+def is_config(path: str) -> bool:
+    """The file that makes a folder look complete, and so comes last and goes first."""
+    return path.rpartition("/")[2] == "config.json"
+
+
 def marked_by(marker: str) -> Owned:
     """A folder is ours, with all that is in it, if it holds the file `marker`."""
 
     def owned(folder: Path) -> list[str] | None:
-        names = sorted(set(os.listdir(folder)) - _UNSEEN, key=lambda name: name == marker)
+        names = sorted(_files_in(folder), key=lambda name: name == marker)
         return names if marker in names else None
 
     return owned

@@ -19,7 +19,8 @@ from trtllm_export.storage.files import File
 from trtllm_export.storage.tensors import Locator, Storage
 from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide, write_block
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _MOST_THREADS = 8  # memory bandwidth is spent by then, and each thread's buffers count against our memory
 
 
