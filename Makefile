@@ -1,0 +1,37 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+OLD_PYTHON ?= python3.10
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: demo test test-gpu test-old lint bench
+
+demo: .venv/ready
+	bash examples/demo.sh
+
+test: .venv/ready
+	.venv/bin/pytest -q -n 2 --dist loadfile
+
+# Where tensorrt_llm is installed, such as in NVIDIA's image. Its packages are used as they are.
+test-gpu:
+	$(PYTHON) -m venv --system-site-packages .venv-gpu
+	.venv-gpu/bin/pip install -q -e '.[runtime]' pytest hypothesis
+	PATH="$(CURDIR)/.venv-gpu/bin:$$PATH" pytest -m gpu tests/engine/test_gpu.py
+
+# The oldest versions that we support: those of TensorRT-LLM 1.2's image.
+test-old:
+	$(OLD_PYTHON) -m venv .venv-old
+	.venv-old/bin/pip install -q -e '.[runtime,plot,test]' numpy==1.26.4 torch==2.9.1 transformers==4.57.3
+	.venv-old/bin/pytest -q -n 2 --dist loadfile
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv/ready
+	.venv/bin/python -m benchmarks $(ARGS)
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q -e '.[dev]'
+	touch $@

@@ -1,0 +1,188 @@
+"""Each suite prints a Markdown table of medians, and of ratios within one run."""
+
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import contextmanager
+from itertools import product
+
+from benchmarks.timing import TOOL, Run, alternate, remove, table
+
+TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "The history of the bicycle begins"
+TRANSFORMERS = """
+import sys, time, torch, transformers
+name, dtype, prompt = sys.argv[1:]
+model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+ids = transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
+started = time.perf_counter()
+new = model.generate(**ids, max_new_tokens=128, do_sample=False).shape[1] - ids.input_ids.shape[1]
+print(f"{new / (time.perf_counter() - started):.1f} tokens/s")
+"""
+
+
+class Suites:
+    def __init__(self, options):
+        self.options = options
+        self.out = options.work / "out"
+
+    @contextmanager
+    def made(self, name):
+        path = self.options.work / f"{name}.input"
+        subprocess.run([sys.executable, "-m", "benchmarks.inputs", name, path], check=True)
+        try:
+            yield path
+        finally:
+            remove(path)
+
+    @contextmanager
+    def exported(self, source, *flags, name="kept"):
+        path = self.options.work / name
+        Run([*TOOL, "convert", source, "-o", path, *flags]).once()
+        try:
+            yield path
+        finally:
+            remove(path)
+
+    def converting(self, source, *flags):
+        return [*TOOL, "convert", source, "-o", self.out, "--no-tokenizer", *flags]
+
+    def race(self, *commands, cold=(), rounds=None):
+        return alternate(commands, rounds or self.options.rounds, self.out, cold)
+
+    def beside_cp(self, source, *flags, others=(), cold=False):
+        """Ours, `cp -r` of the same output, and any others."""
+        with self.exported(source, "--no-tokenizer", *flags) as kept:
+            copy = ["cp", "-r", "--reflink=never", kept, self.out]
+            return self.race(self.converting(source, *flags), copy, *others, cold=[source, kept] * cold)
+
+    def convert(self):
+        """Each --source at each --tp and --dtype, beside cp and the --peer."""
+        row = table("convert", "Source", "TP", "dtype", "Ours", "Peak", "cp", "Ours / cp", "Peer", "Peer / ours")
+        options = self.options
+
+        def measure(source):
+            for tp, dtype in product(options.tp, options.dtype):
+                flags = ["--tp", tp, "--dtype", dtype]
+                peer = [[*shlex.split(options.peer), source, self.out, *flags]] if options.peer else []
+                ours, cp, *peers = self.beside_cp(source, *flags, others=peer)
+                versus = [f"{seconds(it)}, {it.peak} MiB | {ratio(it, ours)}" for it in peers] or [" | "]
+                row(source.name, tp, dtype, *against(ours, cp), *versus)
+
+        for source in options.source:
+            measure(source)
+        if not options.source:
+            with self.made("1b") as source:
+                measure(source)
+
+    def storage(self):
+        """Every kind of storage, format and merge, at 3 GB."""
+        row = table("storage", "Case", "Ours", "Peak", "Baseline", "Ours / baseline", "The baseline is")
+        for name in ("zarr", "rank-files", "moe", "float32"):
+            with self.made(name) as source:
+                row(name, *against(*self.beside_cp(source, "--tp", 2)), "cp")
+        with self.made("gzip") as source:
+            gunzip = ["sh", "-c", 'gzip -dc "$0" > /dev/null', source]
+            row("gzip", *against(*self.race(self.converting(source), gunzip, rounds=3)), "gzip -dc")
+        with self.made("fp8") as source, self.made("lora") as adapter:
+            row("--format hf", *against(*self.beside_cp(source, "--format", "hf")), "cp")
+            with self.exported(source, "--no-tokenizer", "--format", "hf", name="hf") as folder:
+                row("hf source", *against(*self.beside_cp(folder, "--tp", 2)), "cp")
+            for name, flags in (("LoRA, rank 16", ["--lora", adapter]), ("FP8, stored scales", ["--quantize", "fp8"])):
+                runs = self.race(self.converting(source, "--tp", 2, *flags), self.converting(source, "--tp", 2))
+                row(name, *against(*runs), "the plain export")
+
+    def scale(self):
+        """A cold cache, and ten times the layers."""
+        row = table("scale", "Case", "Size", "Ours", "Peak", "cp", "Ours / cp")
+        for name in ("1b", "8b", "160-layers"):
+            with self.made(name) as source:
+                size = f"{source.stat().st_size / 1e9:.1f} GB"
+                row(f"{name}, cold", size, *against(*self.beside_cp(source, "--tp", 2, cold=True)))
+
+    def planning(self):
+        """inspect and --dry-run, and a large tokenizer."""
+        row = table("planning", "Case", "Time", "Peak")
+        for name, flags in (("1b", ["--tp", 8]), ("405b", ["--tp", 8, "--pp", 16]), ("100k-chunks", ["--tp", 8])):
+            with self.made(name) as source:
+                runs = self.race([*TOOL, "inspect", source], self.converting(source, "--dry-run", *flags))
+                for command, run in zip(("inspect", "--dry-run"), runs, strict=True):
+                    row(f"{name}: {command}", *cost(run))
+        with (
+            self.made("wide-vocabulary") as source,
+            self.made("sentencepiece") as pieces,
+            self.exported(source, "--tokenizer", pieces) as kept,
+        ):
+            cases = {"none": ["--no-tokenizer"], "converted": ["--tokenizer", pieces]}
+            for name, flags in (cases | {"ready": ["--tokenizer", kept / "tokenizer"]}).items():
+                runs = self.race([*TOOL, "inspect", source, *flags], [*TOOL, "convert", source, "-o", self.out, *flags])
+                for command, run in zip(("inspect", "convert"), runs, strict=True):
+                    row(f"250,000 pieces, {name}: {command}", *cost(run))
+
+    def verify(self):
+        """3 GB, and four times the layers."""
+        row = table("verify", "Case", "Time", "Peak")
+        for name, flags in (("1b", ["--tp", 2]), ("1b", ["--format", "hf"]), ("64-layers", ["--tp", 2])):
+            with self.made(name) as source, self.exported(source, "--no-tokenizer", *flags) as kept:
+                (run,) = self.race([*TOOL, "verify", kept, "--against", source], rounds=2)
+                row(f"{name}, {' '.join(map(str, flags))}", *cost(run))
+
+    def generate(self):
+        """Tokens a second on a trained model, beside transformers' own generate."""
+        row = table("generate", "Form", "dtype", "Ours", "transformers", "Ours / transformers")
+        forms = {"hf": ["--format", "hf"], "nemo": ["--format", "nemo"], "trtllm": [], "trtllm, TP 3": ["--tp", 3]}
+        for (form, flags), dtype in product(forms.items(), ("bfloat16", "float32")):
+            with self.exported(TRAINED, *flags) as model:
+                ours = Run([*TOOL, "generate", model, PROMPT, "--greedy", "--max-new-tokens", 128, "--dtype", dtype])
+                theirs = Run([sys.executable, "-c", TRANSFORMERS, TRAINED, dtype, PROMPT])
+                speeds = [[speed(run) for run in (ours, theirs)] for _ in range(3)]
+                a, b = (sorted(column)[1] for column in zip(*speeds, strict=True))
+                row(form, dtype, a, b, f"{a / b:.2f}")
+
+    def interfaces(self):
+        """Each command beside its Python function, on a tiny model and a trained one."""
+        row = table("interfaces", "Model", "Command", "Command line", "Peak", "Python", "Command line / Python")
+        with self.exported(TRAINED, "--format", "nemo", name="trained.nemo") as trained:
+            for source in (self.options.sample, trained):
+                with self.exported(source) as kept:
+                    for command, flags, call in self._calls(str(source), str(kept), str(self.out)):
+                        script = f"import trtllm_export as t; t.{command}({call})"
+                        runs = self.race([*TOOL, command, *flags], [sys.executable, "-c", script], rounds=3)
+                        row(source.name, command, *against(*runs))
+
+    @staticmethod
+    def _calls(source, kept, out):
+        return [
+            ("inspect", [source], f"{source!r}"),
+            ("convert", [source, "-o", out], f"{source!r}, {out!r}"),
+            ("verify", [kept, "--against", source], f"{kept!r}, {source!r}"),
+            (
+                "generate",
+                [kept, "Hi", "--greedy", "--max-new-tokens", 16],
+                f"{kept!r}, 'Hi', greedy=True, max_new_tokens=16",
+            ),
+            ("export", [source, "-o", out, "--no-engine"], f"{source!r}, {out!r}, no_engine=True"),
+            ("build", [kept, "-o", out, "--dry-run"], f"{kept!r}, {out!r}, dry_run=True"),
+        ]
+
+
+def seconds(run):
+    return f"{run.median:.2f} s"
+
+
+def cost(run):
+    return seconds(run), f"{run.peak} MiB"
+
+
+def ratio(a, b):
+    return f"{a.median / b.median:.2f}"
+
+
+def against(ours, baseline):
+    return *cost(ours), seconds(baseline), ratio(ours, baseline)
+
+
+def speed(run):
+    run.once()
+    return float(re.search(r"([\d.]+) tokens/s", run.output)[1])
