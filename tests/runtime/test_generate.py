@@ -79,6 +79,12 @@ def test_unset_options_come_from_the_generation_config(foreign):
     assert len(complete(folder, max_new_tokens=None).token_ids) == 5
 
 
+def test_settings_that_are_not_applied_are_pointed_out(foreign):
+    folder = foreign("llama")
+    edit_json(folder / "tokenizer/generation_config.json", num_beams=4, typical_p=1.0)
+    assert generate(folder, PROMPT, max_new_tokens=1).notes[0].startswith("The generation config also sets num_beams,")
+
+
 def test_any_end_token_ends(foreign):
     folder = foreign("llama")
     tokens = complete(folder).token_ids

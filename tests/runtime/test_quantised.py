@@ -109,6 +109,7 @@ def test_stored_scales_pass(tmp_path):
         ("trtllm", f"{LAYER}attention.qkv.weights_scaling_factor", lambda scale: scale * 1.05, "qkv weight scale"),
         ("trtllm", f"{LAYER}attention.qkv.activation_scaling_factor", torch.reciprocal, "qkv activation scale"),
         ("trtllm", f"{LAYER}attention.dense.activation_scaling_factor", lambda scale: scale / 8, "dense activation"),
+        ("trtllm", f"{LAYER}mlp.proj.activation_scaling_factor", lambda scale: scale * 1000, "proj activation scale"),
         ("trtllm", f"{LAYER}attention.kv_cache_scaling_factor", lambda scale: scale * 0 + 100, "KV cache scale"),
         ("hf", "model.layers.1.mlp.up_proj.weight_scale", lambda scale: scale * 2, "fc weight scale"),
         ("hf", "model.layers.1.mlp.down_proj.input_scale", torch.reciprocal, "proj activation scale"),

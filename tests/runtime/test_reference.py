@@ -45,7 +45,8 @@ MINIMAL = {
 
 @pytest.mark.parametrize(("name", "layout"), LAYOUTS, ids=[name for name, _ in LAYOUTS])
 @torch.inference_mode()
-def test_every_way_to_run_gives_transformers_logits(original, exported, name, layout):
+def test_every_way_to_run_gives_transformers_logits(original, exported, name, layout, monkeypatch):
+    monkeypatch.setattr("trtllm_export.runtime.reference._PIECE", 5)
     expected = load_transformers(original(name))(IDS).logits
     for path in (exported(name, dtype="float32", **layout), original(name)):
         torch.testing.assert_close(layered_logits(path, IDS), expected, atol=2e-3, rtol=0)

@@ -169,7 +169,7 @@ def test_tokenizers_that_encode_differently(original, foreign):
     vocab["^"], vocab["~"] = vocab["~"], vocab["^"]
     path.write_text(json.dumps(document))
     (failure,) = verify(path.parent.parent, original("llama")).failures
-    assert "the tokenizers encode '~' differently" in failure
+    assert "the tokenizers encode '^' differently" in failure
 
 
 def test_lost_tokens(original, foreign):

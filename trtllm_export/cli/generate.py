@@ -1,5 +1,4 @@
 import json
-import sys
 from typing import Any, get_args
 
 import click
@@ -52,8 +51,7 @@ def command(model: str, prompt: str | None, input_file: str | None, **options: A
         click.echo(json.dumps(line))
 
     def print_text(index: int, text: str) -> None:
-        sys.stdout.write(text)  # click.echo would drop escape codes from the model's text when piped
-        sys.stdout.flush()
+        click.echo(text, nl=False, color=True)  # or click would drop escape codes from the text when it is piped
 
     if input_file is not None:
         generation = generate(model, read_prompts(input_file), on_completion=print_line, **options)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from trtllm_export.errors import ExportError, listing, needs_extra
 from trtllm_export.options import DtypeName, PathArg, SourceOptions, check_options
 from trtllm_export.runtime.prompts import Prompt
-from trtllm_export.runtime.sampling import Sampling, check_settings
+from trtllm_export.runtime.sampling import Sampling, check_settings, not_applied
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -115,4 +115,6 @@ def generate(
         seconds = time.perf_counter() - started
     cut = [completion.prompt.origin for completion in completions if completion.finish_reason == "context"]
     notes = [f"The model's context of {decoder.context:,} tokens ran out for {listing(cut, 'and', 3)}."] if cut else []
+    if ignored := not_applied(decoder.defaults):
+        notes.append(f"The generation config also sets {listing(ignored, 'and')}, which generate does not apply.")
     return Generation(completions, seconds, notes)

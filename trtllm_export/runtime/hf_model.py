@@ -188,7 +188,8 @@ class HfRunner(_Skeleton):
             options["attn_implementation"] = "eager"
         super().__init__(config, weights, device, dtype, **options)
         self.load(self.body)
-        lay_out_for_decoding(module.weight for module in self.layers.modules() if isinstance(module, nn.Linear))
+        for kind, transposed in ((nn.Linear, False), (transformers.Conv1D, True)):
+            lay_out_for_decoding((it.weight for it in self.layers.modules() if isinstance(it, kind)), transposed)
         if config.tie_word_embeddings:
             self.model.lm_head.weight = self.embedding.weight
         else:

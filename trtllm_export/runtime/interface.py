@@ -99,10 +99,10 @@ def padded_left(prompts: list[list[int]], device: torch.device) -> tuple[Tensor,
     return torch.tensor(ids, device=device), torch.tensor(positions, device=device)
 
 
-def lay_out_for_decoding(weights: Iterable[Tensor]) -> None:
-    """On a CPU, a float32 product with a single token is about a third faster if the matrix is stored by columns."""
+def lay_out_for_decoding(weights: Iterable[Tensor], transposed: bool = False) -> None:
+    """On a CPU, a product with one token is quickest with float32 stored as [in, out], and 16 bits as [out, in]."""
     for weight in weights:
-        if weight.ndim == 2 and weight.dtype == torch.float32 and weight.is_cpu:
+        if weight.ndim == 2 and weight.is_cpu and (weight.dtype == torch.float32) != transposed:
             weight.set_(weight.T.contiguous().T)  # type: ignore[call-overload]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtllm_export.runtime.interface import Probe, soft_cap
-from trtllm_export.runtime.ranks import Linear, Norm, Stage
+from trtllm_export.runtime.ranks import Linear, Norm, Stage, scaled_alike, welded
 from trtllm_export.runtime.step import Cache, Step
 from trtllm_export.runtime.trtllm_config import QK_NORM_EPS
 
@@ -85,6 +85,11 @@ class Attention:
         return queries, keys, values, step.mask(self.window)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        if queries.shape[2] == 1 and not self.spec.score_cap and not self.tables:
+            # A group's heads pose as several tokens of one head, so that its cache is read once.
+            grouped = queries.reshape(len(queries), self.kv_heads, -1, self.spec.head_size)
+            mixed = functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=self.scale)
+            return mixed.reshape(queries.shape)
         if not self.spec.score_cap:
             return functional.scaled_dot_product_attention(
                 queries, keys, values, mask, scale=self.scale, enable_gqa=True
@@ -94,6 +99,15 @@ class Attention:
         if mask is not None:
             scores = scores.masked_fill(~mask[:, :, None], -torch.inf)
         return (scores.softmax(-1).to(values.dtype) @ values[:, :, None]).flatten(1, 2)
+
+    def weld(self) -> None:
+        if not scaled_alike(self.qkv, self.dense) or len(set(self.cache_scales)) > 1:
+            return
+        ranks, size = len(self.qkv), self.spec.head_size
+        by_head = self.norms and self.heads == self.kv_heads
+        self.qkv = welded(self.qkv, 0, () if by_head else (self.heads * size, (self.heads + self.kv_heads) * size))
+        self.dense, self.tables = welded(self.dense, 1), self.tables and [torch.cat(self.tables)]
+        self.heads, self.kv_heads = self.heads * ranks, self.kv_heads * ranks
 
     def linears(self) -> list[Linear]:
         return self.qkv + self.dense
@@ -139,6 +153,11 @@ class Mlp:
         inner = self.fc[rank](hidden)
         inner = _swiglu(inner) if self.fused else self.activation(inner)
         return _apply(self.proj[rank], "proj", inner * self.gate[rank](hidden) if self.gate else inner, probe)
+
+    def weld(self) -> None:
+        if self.router is None and scaled_alike(self.fc, self.proj):
+            self.fc = welded(self.fc, 0, (len(self.fc[0].weight) // 2,) if self.fused else ())
+            self.gate, self.proj = self.gate and welded(self.gate, 0), welded(self.proj, 1)
 
     def linears(self) -> list[Linear]:
         return self.fc + self.gate + self.proj
@@ -215,6 +234,11 @@ class ReferenceLayer:
             output = probe.part(part, block(probe.part(f"{part} input norm", before(hidden)), step, probe))
             hidden = hidden + (probe.part(f"{part} output norm", after(output)) if after else output)
         return hidden
+
+    def weld(self) -> None:
+        """Join the ranks' shares, once loaded and rounded: the same sums, in fewer and larger products."""
+        for _, block, _, _ in self.blocks:
+            block.weld()
 
     def tensors(self) -> list[Tensor]:
         linears = (linear for _, block, _, _ in self.blocks for linear in block.linears())

@@ -1,5 +1,6 @@
 """Weights as TensorRT-LLM's loader takes them from rank files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,21 @@ class Linear:
 
     def __call__(self, values: Tensor) -> Tensor:
         return functional.linear(values, self.weight, self.bias)
+
+
+def welded(shares: list[Linear], axis: int, cuts: Sequence[int] = ()) -> list[Linear]:
+    """The ranks' shares as one matrix. Each is cut at `cuts`, and like pieces go together."""
+
+    def join(tensors: list[Tensor]) -> Tensor:
+        pieces = zip(*(tensor.tensor_split(list(cuts)) for tensor in tensors), strict=True)
+        return torch.cat([piece for alike in pieces for piece in alike], axis)
+
+    biases = [share.bias for share in shares if share.bias is not None]
+    return [Linear(join([share.weight for share in shares]), join(biases) if biases else None, shares[0].input_scale)]
+
+
+def scaled_alike(*linears: list[Linear]) -> bool:
+    return all(len({share.input_scale for share in shares}) == 1 for shares in linears)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ from trtllm_export.runtime.stored import Stored, Tensors, Unloadable, joined, lo
 from trtllm_export.runtime.trtllm_config import Graph
 
 _EMBEDDING = "transformer.vocab_embedding.weight"
+_PIECE = 256  # tokens of a prompt at once, so that a long one needs no mask of its length squared
 
 
 class ReferenceStack:
@@ -121,8 +122,13 @@ class _LoadedStack:
         load, positions = stack.stages[0].load, stack.position_table()
         self.tokens = load(stack.token_table())
         self.position_rows = partial(functional.embedding, weight=load(positions)) if positions else None
-        self.layers = [stack.layer(index) for index in range(stack.spec.layers)]
-        lay_out_for_decoding(tensor for layer in self.layers for tensor in layer.tensors())
+        self.layers = [self._prepared(stack.layer(index)) for index in range(stack.spec.layers)]
+
+    def _prepared(self, layer: ReferenceLayer) -> ReferenceLayer:
+        if self.stack.graph.tp > 1:
+            layer.weld()
+        lay_out_for_decoding(layer.tensors())
+        return layer
 
     def __call__(self, ids: Tensor, step: Step) -> Tensor:
         hidden = self.stack.embed(self.tokens[ids], self.position_rows, step.positions)
@@ -143,25 +149,25 @@ class ReferenceRunner:
             self.decoder.tokens = self.head.weight  # tied: one copy will do
 
     def start(self, prompts: list[list[int]]) -> tuple[Tensor, Advance]:
-        ids, seen = padded_left(prompts, self.stack.device)
+        ids, positions = padded_left(prompts, self.stack.device)
         memory = memory_mask = None
         if self.encoder:
-            step = self.encoder.stack.step(seen, seen)
+            step = self.encoder.stack.step(positions, positions)
             memory, memory_mask = self.encoder(ids, step), step.mask(None)
-            ids, seen = padded_left([[self.start_token]] * len(prompts), self.stack.device)
+            ids, positions = padded_left([[self.start_token]] * len(prompts), self.stack.device)
         caches: dict[object, Cache] = {}
+        seen = positions[:, :0]
 
-        def run(ids: Tensor) -> Tensor:
-            step = self.stack.step(seen[:, -ids.shape[1] :], seen, memory)
-            step.memory_mask, step.caches = memory_mask, caches
-            return soft_cap(self.head(self.decoder(ids, step)[:, -1]).float(), self.stack.spec.logit_cap)
-
-        def advance(tokens: Tensor) -> Tensor:
+        def run(ids: Tensor, positions: Tensor) -> Tensor:
             nonlocal seen
-            seen = torch.cat([seen, seen[:, -1:] + 1], 1)
-            return run(tokens[:, None])
+            for piece, places in zip(ids.split(_PIECE, 1), positions.split(_PIECE, 1), strict=True):
+                seen = torch.cat([seen, places], 1)
+                step = self.stack.step(places, seen, memory)
+                step.memory_mask, step.caches = memory_mask, caches
+                hidden = self.decoder(piece, step)
+            return soft_cap(self.head(hidden[:, -1]).float(), self.stack.spec.logit_cap)
 
-        return run(ids), advance
+        return run(ids, positions), lambda tokens: run(tokens[:, None], seen[:, -1:] + 1)
 
 
 def start_token(decoder: ReferenceStack) -> int:

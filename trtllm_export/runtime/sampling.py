@@ -19,6 +19,18 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
 }
 
 
+# Fields of a generation config that would change the output, each with its harmless value.
+_NOT_APPLIED = {
+    **dict.fromkeys(["min_p", "min_length", "min_new_tokens", "no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["num_beams", "typical_p"], 1),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "stop_strings"], None),
+}
+
+
+def not_applied(defaults: dict[str, Any]) -> list[str]:
+    return [name for name, harmless in _NOT_APPLIED.items() if defaults.get(name) and defaults[name] != harmless]
+
+
 def check_settings(settings: dict[str, Any], where: str = "") -> None:
     for name, (valid, expected) in _RANGES.items():
         value = settings.get(name)

@@ -15,7 +15,7 @@ from trtllm_export.runtime.tolerances import roundoff
 WEIGHT_SIZE_TOLERANCE = 0.01  # rounding is unbiased: it moves a matrix's norm by far less
 # Headroom is the largest value that a scale can hold, over the largest that was seen.
 FITTING_HEADROOM = (0.5, 64.0)  # what another text explains; whatever is lost then is the format's own loss
-MOST_HEADROOM = 2048.0
+MOST_PROJ_HEADROOM = 512.0  # the inside of an MLP has rare outliers, which a short text may not meet
 
 
 def weight_scale_errors(model: Layer, original: Layer) -> list[PartError]:
@@ -39,9 +39,12 @@ def activation_scale_errors(seen: dict[tuple[str, float], list[Tensor]]) -> list
             continue
         part = "KV cache scale" if site == "kv" else f"{site} activation scale"
         customary = site == "kv" and scale == 1  # the floor that ModelOpt puts under a cache's scale
-        if headroom > MOST_HEADROOM and not customary:
-            errors.append(PartError(f"{part} ({headroom:,.0f} times the range in use)", 1.0, roundoff(FP8)))
-            continue
+        if headroom > FITTING_HEADROOM[1] and not customary:
+            inverted = FITTING_HEADROOM[0] <= headroom / scale**2 <= 4
+            if inverted or site != "proj" or headroom > MOST_PROJ_HEADROOM:
+                cause = "it looks inverted" if inverted else f"{headroom:,.0f} times the range in use"
+                errors.append(PartError(f"{part} ({cause})", headroom - 1, FITTING_HEADROOM[1] - 1))
+                continue
         values = torch.cat([values.flatten(0, -2) for values in tensors])
         rounded = round_to_fp8(values, scale)
         overall = ((rounded - values).norm() / values.norm()).item()  # clipping a few huge values is ruinous too

@@ -27,7 +27,7 @@ def share_options(
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value}
     original_is_nemo = _is_nemo(original)
     for_model, for_original = (chosen, {}) if not original_is_nemo and _is_nemo(model) else ({}, chosen)
-    recorded = select(manifest.options, SourceOptions) if manifest else {}
+    recorded: Any = select(manifest.options, SourceOptions) if manifest else {}
     flags = listing(weight_options(recorded), "and")
     if manifest and (original_is_nemo or manifest.source == canonical_name(original)):
         for_original = _merged(recorded, for_original)

@@ -1,5 +1,6 @@
 """How far two right models may differ, derived from the dtypes that their weights have passed through."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -45,9 +46,11 @@ def _precisions(stack: Stack) -> tuple[set[torch.dtype], set[torch.dtype]]:
         if stored.dtype in _FLOATS and name.endswith(("weight", "bias", "table")) and len(stored.shape) in (1, 2)
     ]
     # Norms are left out, since one format stores them with 1 added, and rounds the sum.
-    others = [stored for name, stored in weights if "norm" not in name and "ln_" not in name]
+    others = [(name, stored) for name, stored in weights if "norm" not in name and "ln_" not in name]
+    # The head or a table may be the only tensor that was computed, and the first layer has one of each other kind.
+    special = [stored for name, stored in others if not re.search(r"\.[1-9]\d*\.", name) or name.endswith("table")]
     held = set()
-    for stored in others[:: len(others) // _SAMPLES + 1 | 1] + others[-2:]:
+    for stored in special + [stored for _, stored in others[:: len(others) // _SAMPLES + 1]]:
         row = stored.read(slice(0, 1) if len(stored.shape) == 2 else None).float()
         if row.any():
             held.add(next((dtype for dtype in _FLOATS if torch.equal(row.to(dtype).float(), row)), torch.float32))

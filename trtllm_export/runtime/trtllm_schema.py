@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from trtllm_export.engine.config import RuntimeDefaults
 from trtllm_export.options import DtypeName
 from trtllm_export.spec import Count, Positive, Size
 
@@ -39,10 +40,6 @@ class _Experts(Struct):
     shared_expert_intermediate_size: Count = 0
 
 
-class _RuntimeDefaults(Struct):
-    max_attention_window: list[Size] | None = None
-
-
 class Scaling(Struct):
     type: str | None = None
     rope_type: str | None = None
@@ -74,7 +71,7 @@ class Config(Struct):
     mapping: Mapping | None = None
     quantization: Quantization | None = None
     moe: _Experts | None = None
-    runtime_defaults: _RuntimeDefaults | None = None
+    runtime_defaults: RuntimeDefaults | None = None
 
     attn_bias: bool | None = None
     mlp_bias: bool = False
