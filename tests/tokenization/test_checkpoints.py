@@ -2,6 +2,7 @@
 
 import huggingface_hub
 import pytest
+import tiktoken
 
 from tests.tokenization import makers
 from tests.tokenization.makers import (
@@ -23,6 +24,7 @@ from trtllm_export.sources.tokenizers import (
     open_tokenizer,
     stored_generation,
 )
+from trtllm_export.sources.tokenizers.byte_level import NEMO_RESERVED, TEKKEN_PATTERN
 from trtllm_export.storage.files import DiskFolder
 
 SENTENCEPIECE = {"library": "sentencepiece", "model": "nemo:tokenizer.model"}
@@ -140,6 +142,42 @@ def test_nemo2_fields_override_the_stored_folder(tmp_path):
     assert tokenizer.files()["chat_template.jinja"] == b"new"
 
 
+@pytest.mark.parametrize(
+    "section",
+    [
+        {"_target_": "nemo.tokenizers.SentencePieceTokenizer", "model_path": "tokenizer.model"},
+        {"_target_": "nemo.tokenizer_utils.get_nmt_tokenizer", "library": "sentencepiece"}
+        | {"tokenizer_model": {"_target_": "pathlib.PosixPath", "_args_": ["/old", "tokenizer.model"]}},
+    ],
+)
+def test_nemo2_sentencepiece_appends_tokens_as_they_are_listed(stored, pieces, section):
+    extras = {"legacy": True, "special_tokens": {"pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<mask>"}}
+    tokenizer = find(stored, section | extras, "nemo2")
+    loaded, native = tokenizer.load(), processor(sentencepiece_model(**LLAMA_LIKE))
+    assert [plain_ids(loaded, text) for text in makers.SAMPLE_TEXTS] == native.encode(makers.SAMPLE_TEXTS)
+    assert plain_ids(loaded, "<pad><mask>") == [pieces, pieces + 1]
+    assert tokenizer.generation == {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": pieces}
+
+
+@pytest.mark.parametrize(
+    ("settings", "reserved", "kept", "end"),
+    [
+        ({}, 1000, None, 2),
+        ({"num_special_tokens": 10, "vocab_size": 310, "special_tokens": ["<a>", *NEMO_RESERVED]}, 10, 300, 3),
+        ({"pattern": r"\S+|\s+", "special_tokens": None}, 1000, None, 2),
+    ],
+)
+def test_nemo2_tiktoken_takes_its_layout_from_the_config(tmp_path, settings, reserved, kept, end):
+    ranks = dict(list(makers.tiktoken_ranks().items())[:kept])
+    pattern = settings.get("pattern", TEKKEN_PATTERN)
+    native = tiktoken.Encoding("test", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    section = {"_target_": "nemo.tokenizers.TiktokenTokenizer", "vocab_file": "ranks.json", **settings}
+    tokenizer = find(write(tmp_path, {"ranks.json": makers.tekken_list()}), section, "nemo2")
+    for text in makers.SAMPLE_TEXTS:
+        assert plain_ids(tokenizer.load(), text) == [reserved + rank for rank in native.encode(text)]
+    assert (tokenizer.size, tokenizer.generation["eos_token_id"]) == (reserved + len(ranks), end)
+
+
 @pytest.mark.parametrize("format", ["nemo2", "bridge", "hf"])
 def test_generation_defaults_survive_an_override(tmp_path, stored, format):
     defaults = {"eos_token_id": [7, 2], "top_p": 0.9}
@@ -176,6 +214,20 @@ def test_t5_tokens_are_appended_in_nemos_order(tmp_path, model_type, ids, settin
     loaded = tokenizer.load()
     assert loaded.encode(appended).ids == list(range(processor(model).get_piece_size(), tokenizer.size))
     assert loaded.id_to_token(tokenizer.generation["decoder_start_token_id"]) == ("<bos>" if ids else "<s>")
+
+
+@pytest.mark.parametrize(
+    ("settings", "appended"),
+    [
+        ({}, "<cls><sep><mask><pad><extra_id_0><extra_id_1>"),
+        ({"add_sentinel_tokens_first": True}, "<extra_id_0><extra_id_1><cls><sep><mask><pad>"),
+    ],
+)
+def test_ul2s_modes_come_last(stored, pieces, settings, appended):
+    section = SENTENCEPIECE | {"num_sentinel_tokens": 2} | settings
+    tokenizer = find(stored, section, target=T5, data={"dataset_type": "ul2"})
+    ids = tokenizer.load().encode(f"{appended}<extra_id_r><extra_id_s><extra_id_x>").ids
+    assert (ids, tokenizer.size) == (list(range(pieces, pieces + 9)), pieces + 9)
 
 
 def test_t5_with_wordpiece(tmp_path):

@@ -163,7 +163,8 @@ def test_a_model_that_cannot_be_converted_is_refused_by_feature(tmp_path):
         open_tokenizer(write(tmp_path, {"tokenizer.model": sentencepiece_model(treat_whitespace_as_suffix=True)}))
 
 
-def test_a_hub_name_fetches_neither_code_nor_weights(tmp_path, monkeypatch):
+@pytest.mark.parametrize("scheme", ["", "hf://"])
+def test_a_hub_name_fetches_neither_code_nor_weights(tmp_path, monkeypatch, scheme):
     def download(name, allow_patterns):
         offered = ["tokenizer.json", "tokenization_x.py", "model.safetensors", "tokenizer_config.json"]
         fetched = huggingface_hub.utils.filter_repo_objects(offered, allow_patterns=allow_patterns)
@@ -171,7 +172,7 @@ def test_a_hub_name_fetches_neither_code_nor_weights(tmp_path, monkeypatch):
         return str(chat_folder(tmp_path))
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    tokenizer = open_tokenizer("org/chat")
+    tokenizer = open_tokenizer(f"{scheme}org/chat")
     assert tokenizer.has_chat_template
     assert tokenizer.origin.startswith("org/chat")
 
@@ -192,6 +193,13 @@ def test_hub_failures_name_the_cause(monkeypatch, error, cause):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(NoTokenizer, match=cause):
         open_tokenizer("org/chat")
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(chat_folder(tmp_path / "models").parent)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *names, **_: pytest.fail(f"asked for {names}"))
+    with pytest.raises(ExportError, match="models/private does not exist"):
+        open_tokenizer("models/private")
 
 
 def test_converting_imports_nothing_heavy(tmp_path):

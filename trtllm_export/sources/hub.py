@@ -1,41 +1,72 @@
-"""Sources on the Hugging Face hub. Only data files are fetched, into the hub's own cache."""
+"""Models and tokenizers on the Hugging Face hub. Only data files are fetched, into the hub's own cache."""
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from trtllm_export.errors import ExportError
 
-_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+SCHEME = "hf://"
+_FILE_SUFFIXES = (".nemo", ".ckpt", ".tar", ".gz", ".qnemo", ".json", ".model", ".txt")
 _WANTED = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "context/*", "weights/*"]
 _UNWANTED = ["onnx/*", "original/*", "runs/*", "coreml/*"]
 
 
+class Unavailable(Exception):
+    """The message is a sentence for the user."""
+
+
+def is_repository_name(name: str) -> bool:
+    """org/name, or one of the old names without an owner, such as gpt2."""
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)) and not name.endswith(_FILE_SUFFIXES)
+
+
 def is_hub_name(source: str) -> bool:
-    """org/name, unless it reads like a path that was mistyped."""
-    if source.startswith("hf://"):
-        return True
-    plausible = _NAME.fullmatch(source) and not source.endswith((".nemo", ".ckpt", ".tar", ".gz", ".qnemo"))
-    return bool(plausible) and not Path(source).parent.exists()
+    """hf://org/name; or org/name, unless it reads like a path that was mistyped."""
+    return source.startswith(SCHEME) or (is_repository_name(source) and not Path(source).parent.exists())
 
 
 def download(source: str) -> Path:
     """org/name, hf://org/name, or hf://org/name/file.nemo."""
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    parts = source.removeprefix("hf://").strip("/").split("/")
+    parts = source.removeprefix(SCHEME).strip("/").split("/")
     repository, name = "/".join(parts[:2]), "/".join(parts[2:])
     try:
-        if name:
-            return Path(hf_hub_download(repository, name))
-        folder = Path(snapshot_download(repository, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
-    except Exception as error:  # the client's errors have no common base, and differ between its releases
-        raise ExportError(
-            f"{source} is no local path, and could not be fetched from the Hugging Face hub",
-            f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}",
-            "Check the name. For a gated or private model, run `hf auth login` first.",
-        ) from error
+        with _explained(repository):
+            if name:
+                return Path(hf_hub_download(repository, name))
+            folder = Path(snapshot_download(repository, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
+    except Unavailable as error:
+        summary = f"{source} is no local path, and could not be fetched from the Hugging Face hub"
+        raise ExportError(summary, str(error)) from error
     if not (folder / "config.json").exists() and not (folder / "context").exists():
         raise ExportError(
             f"{source} holds no Hugging Face model", f"For a .nemo in it, pass hf://{repository}/FILE.nemo."
         )
     return folder
+
+
+def download_files(repository: str, patterns: Sequence[str]) -> Path:
+    """The folder that holds those of the files that the repository has. Raises Unavailable."""
+    from huggingface_hub import snapshot_download
+
+    with _explained(repository):
+        return Path(snapshot_download(repository, allow_patterns=list(patterns)))
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise Unavailable(f"{name} is gated: accept its terms on the hub, then run `hf auth login`.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise Unavailable(f"The hub has no {name}. If it is private, run `hf auth login`.") from error
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise Unavailable(f"{name} is not in the cache, and the hub is offline or does not serve it.") from error
+    except Exception as error:  # the client's versions use different HTTP libraries, and let their errors through
+        raise Unavailable(f"{name} could not be fetched from the hub: {' '.join(str(error).split())}") from error

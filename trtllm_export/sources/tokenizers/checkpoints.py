@@ -7,7 +7,7 @@ from typing import Any
 
 from trtllm_export import limits
 from trtllm_export.errors import listing
-from trtllm_export.sources.tokenizers import hub
+from trtllm_export.sources import hub
 from trtllm_export.sources.tokenizers.byte_level import TekkenVocabulary
 from trtllm_export.sources.tokenizers.folders import (
     VOCABULARY_FILES,
@@ -95,7 +95,7 @@ def _find_stored(format: str, section: Section, folder: Folder) -> Tokenizer:
     files = [name for name in (section.model, section.vocab, section.merges) if name]
     name = STOCK.get(section.name, section.name)
     # The stock files would be the wrong ones for a model that was trained with its own.
-    if section.library not in ("sentencepiece", "tiktoken") and hub.is_hub_name(name) and not section.vocab:
+    if section.library not in ("sentencepiece", "tiktoken") and hub.is_repository_name(name) and not section.vocab:
         return open_hub_tokenizer(name, folder, f"It stores no whole tokenizer, only the name {name}.")
     named = files or [section.name]
     if not any(named):

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from trtllm_export.errors import ExportError, listing
-from trtllm_export.sources.tokenizers import hub
+from trtllm_export.sources import hub
 from trtllm_export.sources.tokenizers.byte_level import MergesVocabulary, TekkenVocabulary, read_token_ids
 from trtllm_export.sources.tokenizers.generation import read_generation
 from trtllm_export.sources.tokenizers.hf_settings import FolderSettings
@@ -20,6 +20,10 @@ from trtllm_export.storage.files import DiskFolder, File, Folder
 
 # In order of preference.
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json", "vocab.txt")
+SETTINGS_FILES = (
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
+    *("generation_config.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 SUBFOLDERS = ("tokenizer", "nemo_tokenizer", "context/nemo_tokenizer")
 USUAL_NAMES = {
     "bos_token": ("<s>", "<bos>", "<|begin_of_text|>"),
@@ -41,14 +45,14 @@ def open_tokenizer(path_or_hub_name: str | os.PathLike[str]) -> Tokenizer:
             if tokenizer := read_folder(candidate):
                 return tokenizer
         raise NoTokenizer.because(folder, f"It has no {listing(VOCABULARY_FILES)}.")
-    if not hub.is_hub_name(name):
+    if not (hub.is_hub_name(name) if "/" in name else hub.is_repository_name(name)):
         raise ExportError(f"{name} does not exist", "Expected a tokenizer's file, folder or hub name.")
-    return open_hub_tokenizer(name, name, "There is no such file or folder here.")
+    return open_hub_tokenizer(name.removeprefix(hub.SCHEME), name, "There is no such file or folder here.")
 
 
 def open_hub_tokenizer(name: str, wanted_by: object, why: str) -> Tokenizer:
     try:
-        folder = hub.fetch_tokenizer_files(name, VOCABULARY_FILES)
+        folder = DiskFolder(hub.download_files(name, VOCABULARY_FILES + SETTINGS_FILES))
     except hub.Unavailable as error:
         raise NoTokenizer.because(wanted_by, why, str(error)) from error
     tokenizer = read_folder(folder)
