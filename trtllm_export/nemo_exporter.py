@@ -1,11 +1,13 @@
 """`TensorRTLLM`, the class of NVIDIA's withdrawn exporter, on top of `export`, `convert` and the engine runner."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trtllm_export.conversion import convert
+from trtllm_export.engine.flags import NEEDS_PAGING, has_paged_runtime
 from trtllm_export.engine.runner import EngineRunner, is_engine
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
@@ -106,6 +108,9 @@ class TensorRTLLM:
     ) -> None:
         """Convert, verify and build. Only an earlier export is ever replaced, and only by a complete one."""
         options = translate(arguments)
+        if load_model and not has_paged_runtime(options["flags"]):
+            name = "remove_input_padding" if arguments.get("remove_input_padding") is False else "paged_kv_cache"
+            raise _refusal(name, False, f"{NEEDS_PAGING}. Leave it out, or pass load_model=False to build only.")
         adapters = [self.model_dir / "adapters" / str(number) for number in range(len(self.lora_ckpt_list))]
         for source, adapter in zip(self.lora_ckpt_list, adapters, strict=True):
             convert(source, adapter, format="hf", overwrite=True)
@@ -164,6 +169,8 @@ class TensorRTLLM:
             raise _refusal("input_texts", input_texts, "Expected a list of texts.")
         if lora_uids and len(lora_uids) != len(input_texts):
             raise _refusal("lora_uids", lora_uids, f"Expected one for each of the {len(input_texts)} texts.")
+        if not all(re.fullmatch(r"-?\d+", str(uid)) for uid in lora_uids or ()):
+            raise _refusal("lora_uids", lora_uids, 'Expected places in lora_ckpt_list, such as "0", or "-1" for none.')
         runner = self._runner or self._load()
         tokenizer = open_tokenizer(self.engine_dir)
         codec = Codec(tokenizer, str(self.engine_dir))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from trtllm_export.conversion import Conversion, convert
-from trtllm_export.engine.building import engine_staging, require_checkpoint, run_build
+from trtllm_export.engine.building import check_outside, engine_staging, require_checkpoint, run_build
 from trtllm_export.engine.checkpoint import Part, TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.engine.config import ModelConfig, typed
 from trtllm_export.engine.flags import BuildOptions
@@ -67,11 +67,14 @@ def export(
 ) -> Export:
     """Write `out/checkpoint` and `out/engine`. Whatever would stop a later step is refused before the first."""
     check_options(options, ExportOptions)
+    if out == "":  # as from a variable that was never set; Path would take it for the working directory
+        raise ExportError("-o is empty", "Name the folder to write.")
     out = Path(out).expanduser()
     if options.get("format") == "nemo":
         raise ExportError("export cannot write --format nemo", "Use `convert` for that.")
     if ready := open_trtllm_checkpoint(source):
         _refuse_changes(ready, {**options, "against": against}, no_engine)
+        check_outside(ready, out / engine_folder)
         result = Export(ready.path, out / engine_folder)
         tokenizer = checkpoint_tokenizer(ready, options.get("tokenizer"), options.get("no_tokenizer", False))
         inputs = _fingerprint(_stamps(ready.path), tokenizer.files)

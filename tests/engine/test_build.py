@@ -6,7 +6,9 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.engine.standins import H100
 from tests.support import COMMAND, LLAMA_NEMO1
@@ -238,3 +240,26 @@ def test_an_adapter_that_would_give_wrong_output_is_refused(machine, engine, con
         engine("llama", adapters=[LLAMA_NEMO1])
     with pytest.raises(ExportError, match="made for another model"):
         build(edited("llama", hidden_size=4096), tmp_path / "engine", adapters=[converted("adapter")])
+
+
+def test_an_adapter_of_links_reaches_the_container(machine, engine, converted, tmp_path):
+    (tmp_path / "snapshot").mkdir()
+    for file in converted("adapter").glob("adapter_*"):
+        (tmp_path / "snapshot" / file.name).symlink_to(file)
+    folder = engine("llama", docker=True, adapters=[tmp_path / "snapshot"])
+    assert (folder / "lora/0/adapter_model.safetensors").exists()
+
+
+def test_gpt2s_two_modules_named_c_proj_are_told_apart(edited, tmp_path):
+    checkpoint, adapter = edited("llama", architecture="GPTForCausalLM"), tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 2, "target_modules": ["c_proj"]}))
+
+    def rehearse(block):
+        name = f"base_model.model.transformer.h.0.{block}.c_proj.lora_B.weight"
+        save_file({name: np.zeros((64, 2), np.float32)}, adapter / "adapter_model.safetensors")
+        return build(checkpoint, tmp_path / "engine", adapters=[adapter], dry_run=True).commands[0]
+
+    assert "mlp_4h_to_h" in rehearse("mlp")
+    with pytest.raises(ExportError, match=r"adapts attn\.c_proj"):
+        rehearse("attn")

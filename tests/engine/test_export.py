@@ -105,6 +105,9 @@ def test_a_job_file_holds_the_same_options(machine, source, tmp_path, command):
         ("tp: true", "wrong value for tp"),
         ("dtype: bf16", "'bfloat16'"),
         ("out: 1.10", "Put it in quotes"),
+        ("out: ''", "wrong value for out"),
+        (r'out: "runs\01"', "wrong value for out"),
+        (r'flags: ["\0"]', "wrong value for flags"),
         ("flags: {a: 1}", "a list of words"),
         ("set: 3", "FIELD=VALUE"),
         ("max-seq-len: 8\nmax_seq_len: 9", "sets max-seq-len twice"),
@@ -120,3 +123,14 @@ def test_a_wrong_job_file_is_named(tmp_path, command, text, message):
 
 def test_source_and_out_are_required(command):
     assert command("export", "model.nemo").exit_code == 2
+
+
+def test_nothing_is_written_into_a_ready_checkpoint_or_an_unnamed_folder(machine, edited, source, monkeypatch):
+    checkpoint = edited("llama")
+    monkeypatch.chdir(checkpoint)
+    before = os.listdir()
+    with pytest.raises(ExportError, match="never written to"):
+        export(checkpoint, checkpoint)
+    with pytest.raises(ExportError, match="-o is empty"):
+        export(source, "")
+    assert os.listdir() == before

@@ -86,7 +86,7 @@ def test_visible_gpus(machine, monkeypatch):
 @pytest.mark.parametrize(
     ("gpu", "quant", "message"),
     [
-        (T4, {}, "bfloat16 needs 8.0"),
+        (T4, {}, "needs 8.0"),
         (A10, {"quant_algo": "FP8"}, "FP8 needs 8.9"),
         (H100, {"quant_algo": "NVFP4"}, "NVFP4 needs 10.0"),
         (B200, {"quant_algo": "W8A16"}, "no INT8 or INT4 kernels"),
@@ -145,3 +145,24 @@ def test_one_gpu_builds_every_rank_and_unknown_memory_is_no_obstacle(machine):
     assert builder.workers == ["--workers", "1"]
     assert "needs 4 GPUs" in builder.notes[0]
     assert "was not checked" in check(parts(500)).notes[0]
+
+
+def test_llama_3_scaling_needs_fused_attention():
+    scaling = {"type": "llama3", "factor": 8.0}
+    with pytest.raises(ExportError, match=r"(?s)llama3 RoPE scaling.*--dtype bfloat16"):
+        make_recipe(parts(rotary_scaling=scaling, dtype="float32"), {})
+    with pytest.raises(ExportError, match="Leave --context_fmha on"):
+        make_recipe(parts(rotary_scaling=scaling), {"flags": ["--context_fmha=disable"]})
+    linear = make_recipe(parts(rotary_scaling=scaling | {"type": "linear"}, dtype="float32"), {})
+    assert "--context_fmha" in linear.flags[""]
+
+
+def test_a_scaling_factor_must_be_a_number():
+    with pytest.raises(ExportError, match=r"rotary_scaling\.factor"):
+        parts(rotary_scaling={"type": "linear", "factor": "x"})
+
+
+def test_no_dtype_builds_before_ampere(machine):
+    machine.set(gpus=[T4])
+    with pytest.raises(ExportError, match="Ampere"):
+        check(parts(dtype="float16"))

@@ -23,7 +23,7 @@ def test_export_and_forward(machine, tmp_path):
     reopened.forward(["Hi"], 2, top_k=5, temperature=0.7, stop_words_list=["the"], bad_words_list=["a"])
     call = machine.calls("generate")[-1]
     assert (call["top_k"], call["top_p"], call["temperature"]) == (5, 1.0, 0.7) and call["stops"] and call["bad"]
-    for name, value in (("output_log_probs", True), ("streaming", True), ("lora_uids", ["0"])):
+    for name, value in (("output_log_probs", True), ("streaming", True), ("lora_uids", ["0"]), ("lora_uids", ["a"])):
         with pytest.raises(ExportError, match=f"{name}=.* cannot be honoured"):
             reopened.forward(["Hi"], **{name: value})
 
@@ -68,6 +68,7 @@ def test_the_old_scripts_flags(machine, tmp_path, command):
         --max_lora_rank 8 --export_fp8_quantized auto --use_fp8_kv_cache False --debug_mode --no-verify"""
     result = command("export", "--nemo_checkpoint", LLAMA_NEMO1, "--model_repository", tmp_path, *flags.split())
     assert result.exit_code == 0, result.stderr
+    assert "cannot run this engine" in result.stderr
     expected = {"max_input_len": 16, "max_seq_len": 24, "max_batch_size": 2, "opt_num_tokens": 4, "workers": 2}
     expected |= {"kv_cache_type": "continuous", "remove_input_padding": "disable", "lora_plugin": "float16"}
     expected |= {"lora_target_modules": ["attn_q", "attn_v"], "max_lora_rank": 8}
@@ -75,3 +76,10 @@ def test_the_old_scripts_flags(machine, tmp_path, command):
     config = json.loads((tmp_path / "trtllm_engine/config.json").read_text())["pretrained_config"]
     assert (config["dtype"], config["use_parallel_embedding"]) == ("float16", True)
     assert command("export", LLAMA_NEMO1, "-o", tmp_path, "--tp", 2, "--tensor_parallelism_size", 4).exit_code == 2
+
+
+@pytest.mark.parametrize("name", ["paged_kv_cache", "remove_input_padding"])
+def test_an_engine_that_forward_could_not_run_is_refused_before_any_work(machine, tmp_path, name):
+    with pytest.raises(ExportError, match=f"(?s){name}=False cannot be honoured.*load_model=False"):
+        TensorRTLLM(tmp_path / "out").export(LLAMA_NEMO1, **{name: False})
+    assert not (tmp_path / "out").exists()

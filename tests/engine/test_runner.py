@@ -70,7 +70,7 @@ def test_t5_reads_the_prompt_in_its_encoder(machine, engine):
     assert len(tokens) == 4 and logits.argmax(-1).tolist() == tokens
 
 
-def test_t5_on_several_gpus_needs_mpirun(machine, tmp_path):
+def test_t5_on_several_gpus_needs_mpirun(machine, tmp_path, command):
     convert(next((SAMPLES / "t5").glob("*.nemo")), tmp_path / "checkpoint", tp=2)
     folder = build(tmp_path / "checkpoint", tmp_path / "engine").path
     with pytest.raises(ExportError, match="mpirun -n 2"):
@@ -78,6 +78,9 @@ def test_t5_on_several_gpus_needs_mpirun(machine, tmp_path):
     machine.set(mpi_world_size=2)
     with EngineRunner(folder) as runner:
         assert len(runner.generate(PROMPT, 2)) == 2
+    machine.set(mpi_rank=1)
+    follower = command("generate", folder, "Hello", "--max-new-tokens", 2)
+    assert (follower.exit_code, follower.stdout, len(machine.calls("shutdown"))) == (0, "", 2)
 
 
 def test_the_first_adapter_is_used_unless_told_otherwise(machine, engine, converted):

@@ -33,13 +33,21 @@ def read_job(path: Path, ctx: click.Context) -> dict[str, Any]:
         name = str(parameters[option].name) if option in parameters else option
         if name in job:
             raise ExportError(f"{path} sets {option} twice", "Remove the one that is not meant.")
-        if value is None:
+        if value is None or (name == "flags" and value == ""):
             continue
         try:
+            _check_text(value)
             job[name] = _flags(value) if name == "flags" else _value(parameters[option], value, path.parent, ctx)
         except click.BadParameter as error:
             raise ExportError(f"{path} has a wrong value for {key}", error.message) from error
     return job
+
+
+def _check_text(value: Any) -> None:
+    """An empty path would mean the file's own folder, and no path or flag can hold a NUL."""
+    for item in value if isinstance(value, list) else [value]:
+        if item == "" or (isinstance(item, str) and "\0" in item):
+            raise click.BadParameter(f"YAML reads it as {item!r}. Correct it, or remove the line.")
 
 
 def _flags(value: Any) -> list[str]:

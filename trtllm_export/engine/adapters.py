@@ -58,7 +58,7 @@ def adapter_flags(adapters: Sequence[Path], model: ModelConfig) -> list[str]:
                 f"For {model.architecture} it knows {listing(names, 'and')}.",
                 MERGE,
             )
-        _check_sizes(adapter, model)
+        _check_tensors(adapter, model)
         modules |= {names[target] for target in targets}
     return [
         *("--lora_plugin", "auto", "--lora_ckpt_source", "hf", "--lora_dir", *map(str, adapters)),
@@ -82,11 +82,13 @@ def _read_adapter(path: Path) -> _PeftConfig:
     return config
 
 
-def _check_sizes(path: Path, model: ModelConfig) -> None:
+def _check_tensors(path: Path, model: ModelConfig) -> None:
     """Upstream would build the engine, and find this out at the first request."""
     for name, tensor in read_safetensors(File.at(path / FILES[1])).items():
         if not (match := re.search(r"\.(\d+)\..*\b(\w+)\.lora_([AB])\.weight$", name)):
             continue
+        if ".attn.c_proj." in name:  # upstream knows a module by its last name, and would take this for the MLP's
+            raise ExportError(f"{path} adapts attn.c_proj, which TensorRT-LLM cannot attach", MERGE)
         # Of each pair, one matrix touches the hidden state.
         side, axis = ("B", 0) if match[2] in ("o_proj", "down_proj", "c_proj") else ("A", -1)
         if int(match[1]) >= model.num_hidden_layers or (match[3] == side and tensor.shape[axis] != model.hidden_size):

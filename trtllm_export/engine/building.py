@@ -54,16 +54,20 @@ def build(
 ) -> Build:
     """`tp` and `pp` only confirm the checkpoint's split. A dry run needs neither TensorRT-LLM nor a GPU."""
     check_options(options, BuildOptions)
-    source, out = require_checkpoint(checkpoint), Path(out)
+    source, out = require_checkpoint(checkpoint), Path(out).expanduser()
     source.check_split(tp, pp)
     recipe = make_recipe(source.parts, options)
     if dry_run:
         return _rehearse(source, out, recipe)
+    check_outside(source, out)
     staging = engine_staging(out, overwrite)
-    if staging.out.is_relative_to(source.path.resolve()):
-        raise ExportError(f"{out} lies in the checkpoint, which is never written to", "Choose another -o.")
     files = checkpoint_tokenizer(source, tokenizer, no_tokenizer)
     return run_build(source, staging, recipe, check_builder(checkpoint, source.parts, recipe), files, status)
+
+
+def check_outside(checkpoint: TrtllmCheckpoint, out: Path) -> None:
+    if out.resolve().is_relative_to(checkpoint.path.resolve()):
+        raise ExportError(f"{out} lies in the checkpoint, which is never written to", "Choose another -o.")
 
 
 def engine_staging(out: Path, overwrite: bool) -> Staging:
@@ -169,7 +173,9 @@ def _paths(checkpoint: Path, out: Path, cache: Path) -> list[str]:
 def _command(recipe: Recipe, local: list[str], flags: list[str], read: Sequence[Path], write: Path) -> list[str]:
     if recipe.image is None:
         return [*local, *flags]
-    return in_container(recipe.image, ["trtllm-build", *flags], [*read, *recipe.adapters], [write])
+    # In the hub's cache, an adapter's files are links that lead out of its folder.
+    linked = [file.resolve() for adapter in recipe.adapters for file in sorted(adapter.iterdir()) if file.is_symlink()]
+    return in_container(recipe.image, ["trtllm-build", *flags], [*read, *recipe.adapters, *linked], [write])
 
 
 def _rehearse(checkpoint: TrtllmCheckpoint, out: Path, recipe: Recipe) -> Build:

@@ -28,6 +28,12 @@ class RuntimeDefaults(Struct):
     max_attention_window: list[Size] | None = None
 
 
+class RotaryScaling(Struct):
+    type: str | None = None
+    rope_type: str | None = None  # its other spelling
+    factor: float = 1.0
+
+
 class ModelConfig(Struct):
     architecture: str
     dtype: str
@@ -41,7 +47,7 @@ class ModelConfig(Struct):
     intermediate_size: Size | None = None
     logits_dtype: str = "float32"
     position_embedding_type: str = "learned_absolute"
-    rotary_scaling: dict[str, Any] | None = None
+    rotary_scaling: RotaryScaling | None = None
     use_parallel_embedding: bool = False
     decoder_start_token_id: int | None = None
     producer: dict[str, Any] | None = None
@@ -56,6 +62,10 @@ class ModelConfig(Struct):
     @property
     def head_width(self) -> int:
         return self.head_size or self.hidden_size // self.num_attention_heads
+
+    @property
+    def scaling_kind(self) -> str | None:
+        return (self.rotary_scaling.type or self.rotary_scaling.rope_type) if self.rotary_scaling else None
 
     @property
     def windows(self) -> list[int] | None:

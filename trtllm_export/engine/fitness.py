@@ -11,13 +11,14 @@ from trtllm_export.errors import ExportError, format_bytes
 
 USABLE_SHARE = 0.9  # the rest is for activations and CUDA itself
 FIRST_RELEASE = {"Qwen3ForCausalLM": "1.0", "Qwen3MoeForCausalLM": "1.1"}
-FIRST_CAPABILITY = {"bfloat16": "8.0", "FP8": "8.9", "W4A8": "8.9", "NVFP4": "10.0"}
+OLDEST_GPU = (8, 0)  # on older ones a build fails in fused attention, or its engine fails at the first token
+FIRST_CAPABILITY = {"FP8": "8.9", "W4A8": "8.9", "NVFP4": "10.0"}
 PACKED_BITS = {"W8A16": 8, "W4A16": 4}
 
 
 def check_release(label: object, model: ModelConfig, version: str) -> None:
     feature, first = model.architecture, FIRST_RELEASE.get(model.architecture)
-    if model.architecture == "Gemma3ForCausalLM" and model.rotary_scaling:
+    if model.architecture == "Gemma3ForCausalLM" and model.scaling_kind:
         feature, first = "Gemma 3's RoPE scaling", "1.2"  # earlier ones scale the local layers too, without a word
     if first and release(version) < release(first):
         raise ExportError(
@@ -28,11 +29,13 @@ def check_release(label: object, model: ModelConfig, version: str) -> None:
 
 def check_gpu(label: object, model: ModelConfig, gpu: Gpu) -> None:
     summary = f"{label} cannot be built on {gpu.name}, of compute capability {gpu.compute_capability}"
+    if gpu.capability < OLDEST_GPU:
+        raise ExportError(summary, "TensorRT-LLM needs 8.0 (Ampere) or later. `generate` runs a checkpoint anywhere.")
     algorithm = model.quantization.quant_algo or ""
     for feature, first in FIRST_CAPABILITY.items():
-        if (feature == model.dtype or algorithm.startswith(feature)) and gpu.capability < release(first):
-            other = "--dtype float16" if feature == model.dtype else "--quantize int8, or with no quantisation"
-            raise ExportError(summary, f"{feature} needs {first} or later. Use a newer GPU, or convert with {other}.")
+        if algorithm.startswith(feature) and gpu.capability < release(first):
+            advice = "Use a newer GPU, or convert with --quantize int8, or with no quantisation."
+            raise ExportError(summary, f"{feature} needs {first} or later. {advice}")
     integer = algorithm.startswith(("W8A", "W4A16")) or model.quantization.kv_cache_quant_algo == "INT8"
     if integer and (10, 0) <= gpu.capability < (12, 0):
         raise ExportError(

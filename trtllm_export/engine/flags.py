@@ -4,7 +4,8 @@ import argparse
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from itertools import pairwise
+from typing import TypedDict
 
 from trtllm_export.engine.checkpoint import Part, main_part
 from trtllm_export.engine.config import ModelConfig
@@ -17,6 +18,7 @@ RESERVED = ("checkpoint_dir", "output_dir", "output_timing_cache", "model_config
 # (batch size, sequence length). Unfused attention needs batch x heads x length^2 of scratch memory.
 FUSED_DEFAULTS, UNFUSED_DEFAULTS = (64, 8192), (8, 1024)
 TOKENS_PER_STEP = 8192
+NEEDS_PAGING = "TensorRT-LLM's C++ runtime needs a paged KV cache and no input padding"
 
 
 class BuildOptions(TypedDict, total=False):
@@ -47,6 +49,7 @@ def choose_settings(parts: dict[str, Part], options: BuildOptions) -> Settings:
     """Unless told otherwise, any prompt that fits a sequence is accepted, by every runtime and without chunking."""
     given, passed = _given_limits(options)
     model = main_part(parts).model
+    _check_rope(model, passed)
     batch, usual_length = FUSED_DEFAULTS if _fused_attention(model) else UNFUSED_DEFAULTS
     context = _context(model)
     longest_prompt = given.get("max_input_len", 0)
@@ -75,6 +78,8 @@ def choose_settings(parts: dict[str, Part], options: BuildOptions) -> Settings:
     notes = []
     if "max_seq_len" not in given and length < context:
         notes.append(f"Sequences are limited to {length:,} of the model's {context:,} tokens; see --max-seq-len.")
+    if not has_paged_runtime(passed):
+        notes.append(f"{NEEDS_PAGING}: generate, verify, serve, triton and bench cannot run this engine.")
     logits = bool({"--gather_context_logits", "--gather_all_token_logits"} & set(passed))
     return Settings(batch, longest_prompt, length, tokens, logits, passed, notes)
 
@@ -100,6 +105,28 @@ def _given_limits(options: BuildOptions) -> tuple[dict[str, int], list[str]]:
     return given, passed
 
 
+def _passed_value(flags: Sequence[str], name: str) -> str | None:
+    words = [part for flag in flags for part in flag.split("=", 1)]
+    return dict(pairwise(words)).get(f"--{name}")  # the last one counts
+
+
+def has_paged_runtime(flags: Sequence[str]) -> bool:
+    switches = (_passed_value(flags, name) for name in ("remove_input_padding", "paged_kv_cache"))
+    return _passed_value(flags, "kv_cache_type") != "continuous" and "disable" not in switches
+
+
+def _check_rope(model: ModelConfig, passed: Sequence[str]) -> None:
+    """Unfused attention rotates a prompt from the base and the factor alone, without the table of frequencies."""
+    is_fused = _fused_attention(model) and _passed_value(passed, "context_fmha") != "disable"
+    if not is_fused and model.scaling_kind in ("llama3", "yarn"):
+        raise ExportError(
+            f"without fused attention, an engine would read prompts without their {model.scaling_kind} RoPE scaling",
+            "Leave --context_fmha on."
+            if _fused_attention(model)
+            else "float32 has none. Convert with --dtype bfloat16.",
+        )
+
+
 def _context(model: ModelConfig) -> int:
     return model.max_position_embeddings or 2048  # as upstream assumes
 
@@ -108,9 +135,8 @@ def _check_length(option: str, length: int, model: ModelConfig) -> None:
     """Upstream only warns, and then reads past the end of its table of positions."""
     if model.position_embedding_type in ("relative", "alibi") or model.max_position_embeddings is None:
         return
-    scaling: dict[str, Any] = model.rotary_scaling or {}
-    stretches = scaling.get("type", scaling.get("rope_type")) in ("linear", "dynamic", "yarn")
-    most = math.ceil(model.max_position_embeddings * (scaling.get("factor", 1) if stretches else 1))
+    stretch = model.rotary_scaling if model.scaling_kind in ("linear", "dynamic", "yarn") else None
+    most = math.ceil(model.max_position_embeddings * (stretch.factor if stretch else 1))
     if length > most:
         raise ExportError(
             f"{option} {length} is more than the model's context of {most}",

@@ -18,7 +18,10 @@ NO_TOKEN = -1  # the runner pads its output with the end token, so it needs a nu
 
 
 class EngineRunner:
-    """`runner_options` go to `ModelRunnerCpp.from_dir`. Use it as a context manager, or call `close`."""
+    """`runner_options` go to `ModelRunnerCpp.from_dir`. Use it as a context manager, or call `close`.
+
+    Under mpirun only rank 0 gets a runner. The other ranks compute for it until it closes, and then exit.
+    """
 
     def __init__(self, path: PathArg, **runner_options: Any) -> None:
         self.engine = engine = open_engine(path)
@@ -45,6 +48,9 @@ class EngineRunner:
                 is_orchestrator_mode=spawns_ranks,
                 **runner_options,
             )
+        if not self._runner.session.can_enqueue_requests():
+            self.close()  # returns once rank 0 has closed too
+            raise SystemExit(0)
 
     def __enter__(self) -> "EngineRunner":
         return self

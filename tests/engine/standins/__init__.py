@@ -30,7 +30,7 @@ class Machine:
             monkeypatch.setitem(sys.modules, module, None)
             del sys.modules[module]
         self.state = {}
-        self.set(version="1.2.1", gpus=[H100] * 2, fault=None, faulty="", mpi_world_size=1)
+        self.set(version="1.2.1", gpus=[H100] * 2, fault=None, faulty="", mpi_rank=0, mpi_world_size=1)
 
     def set(self, **state):
         """`fault` is how a program ends: "error", "oom", "killed", "hang" or "nothing"; `faulty` limits it to one

@@ -31,7 +31,7 @@ tensorrt_llm.record("docker", image=args.image, user=args.user, writable=writabl
 program, *words = args.command
 for flag, word in zip(args.command, words, strict=False):
     if flag.endswith(("_dir", "_cache")):
-        for path in [Path(word), *(Path(word).iterdir() if flag == "--checkpoint_dir" else ())]:
+        for path in [Path(word), *(Path(word).iterdir() if flag in ("--checkpoint_dir", "--lora_dir") else ())]:
             mounts = [can_write for source, can_write in writable.items() if path.resolve().is_relative_to(source)]
             assert any(mounts) if flag.startswith("--output") else mounts, f"{path} is out of the container's reach"
 os.execv(sys.executable, [sys.executable, Path(__file__).with_name(f"{program.replace('-', '_')}.py"), *words])

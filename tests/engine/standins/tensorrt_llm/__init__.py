@@ -23,7 +23,7 @@ def release():
 
 
 def mpi_rank():
-    return 0
+    return state()["mpi_rank"]
 
 
 def mpi_world_size():

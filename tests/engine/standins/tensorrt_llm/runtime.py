@@ -48,7 +48,7 @@ class ModelRunnerCpp:
         self.ranks = len(self.decoder.files)
         assert not is_enc_dec if is_orchestrator_mode else self.ranks == mpi_world_size()
         self.model = ReferenceRunner(self.decoder, self.encoder)
-        self.session = SimpleNamespace(shutdown=lambda: record("shutdown"))
+        self.session = SimpleNamespace(shutdown=lambda: record("shutdown"), can_enqueue_requests=lambda: rank == 0)
         return self
 
     def generate(
@@ -65,6 +65,8 @@ class ModelRunnerCpp:
         lora_uids=None,
         **sampling,
     ):
+        if not self.session.can_enqueue_requests():
+            return []
         print("[TensorRT-LLM][INFO] a line of the log")
         record("generate", end_id=end_id, stops=stop_words_list, bad=bad_words_list, lora_uids=lora_uids, **sampling)
         assert set(sampling) <= SAMPLING and return_dict and output_sequence_lengths
