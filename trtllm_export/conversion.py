@@ -41,7 +41,10 @@ class Conversion:
 
     @property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys([*self.checkpoint.notes, *self.plan.notes]))
+        notes = [*self.checkpoint.notes, *self.plan.notes]
+        if unknown := self.checkpoint.unknown_fields:
+            notes.append(f"These config fields are not understood, and have no effect: {', '.join(unknown)}.")
+        return list(dict.fromkeys(notes))
 
     @property
     def size(self) -> int:
@@ -76,7 +79,7 @@ def convert(
         plan = plan_export(checkpoint, **target)
         if checkpoint.missing_tokenizer:
             raise checkpoint.missing_tokenizer
-    _check_places(checkpoint, staging, options)
+    _check_places(checkpoint, staging, options, dry_run)
     conversion = Conversion(Path(out), checkpoint, plan, _share_of(plan, options), staging.free_bytes())
     if options.get("quantize") == "fp8" or options.get("kv_cache"):
         _convert_with_scales(conversion, staging, options, dry_run, progress)
@@ -85,7 +88,7 @@ def convert(
     return conversion
 
 
-def _check_places(checkpoint: Checkpoint, staging: Staging, options: ConvertOptions) -> None:
+def _check_places(checkpoint: Checkpoint, staging: Staging, options: ConvertOptions, dry_run: bool) -> None:
     out, root = staging.out, Path(checkpoint.label).resolve()
     origins = {file.origin for file in checkpoint.weights.files}
     if (root.is_dir() and out.is_relative_to(root)) or any(
@@ -94,7 +97,8 @@ def _check_places(checkpoint: Checkpoint, staging: Staging, options: ConvertOpti
         raise ExportError(f"{staging.label} overlaps the source, which is never written to", "Choose another -o.")
     if options.get("ray") and any(file.spool for file in checkpoint.weights.files):
         raise ExportError(f"{checkpoint} is compressed, so Ray's workers cannot read it in place", "Unpack it first.")
-    if not staging.work.exists() and not staging.shared:  # otherwise it takes the lock to tell
+    # Whether other jobs' work is this job's too can be told only with the lock, which a dry run does not take.
+    if not staging.work.exists() and (not staging.shared or (dry_run and not staging.owned(out))):
         staging.check_destination()
 
 

@@ -92,6 +92,9 @@ def test_other_inputs_are_named(machine, converted, edited, tmp_path):
         with pytest.raises(ExportError, match=message):
             build(source, tmp_path / "engine")
     damaged = edited("tp2")
+    (damaged / "rank1.safetensors").write_bytes((damaged / "rank1.safetensors").read_bytes()[:-4] + b"oops")
+    with pytest.raises(ExportError, match=r"rank1\.safetensors has the CRC-32"):
+        build(damaged, tmp_path / "engine")
     os.truncate(damaged / "rank1.safetensors", 9000)
     with pytest.raises(ExportError, match=r"rank1\.safetensors is damaged"):
         build(damaged, tmp_path / "engine")
@@ -116,8 +119,10 @@ def test_a_failure_shows_the_last_lines_and_keeps_the_old_engine(machine, engine
     with pytest.raises(ExportError, match=message) as failure:
         engine("llama", overwrite=True)
     assert contents(tmp_path / "engine") == before
-    assert "line 0" not in str(failure.value) and str(tmp_path / ".engine.partial/build.log") in str(failure.value)
-    assert {path.suffix for path in contents(tmp_path / ".engine.partial")} == {"", ".log", ".cache"}
+    assert "line 0" not in str(failure.value) and str(tmp_path / ".engine.trtllm-export.partial/build.log") in str(
+        failure.value
+    )
+    assert {path.suffix for path in contents(tmp_path / ".engine.trtllm-export.partial")} == {"", ".log", ".cache"}
 
 
 def test_timings_survive_a_failure_and_a_rebuild_but_not_another_gpu(machine, engine, tmp_path):
@@ -165,8 +170,8 @@ def test_an_interruption_stops_the_workers_and_leaves_only_the_log(machine, conv
     assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode != 0
     wait_until(lambda: not any(map(is_running, machine.calls("hanging")[0]["pids"])))
-    assert os.listdir(tmp_path) == [".engine.partial"]
-    assert set(os.listdir(tmp_path / ".engine.partial")) - {"lock", "turn"} == {"build.log"}
+    assert os.listdir(tmp_path) == [".engine.trtllm-export.partial"]
+    assert set(os.listdir(tmp_path / ".engine.trtllm-export.partial")) - {"lock", "turn"} == {"build.log"}
 
 
 def test_a_long_build_reports_upstreams_latest_line(machine, engine, monkeypatch):

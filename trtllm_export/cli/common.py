@@ -62,7 +62,7 @@ source_options = option_group(
     ),
     click.option("--sliding-window", type=POSITIVE, metavar="N", help="Tokens that a windowed layer sees."),
     click.option("--context-length", type=POSITIVE, metavar="N", help="The longest sequence that the model takes."),
-    click.option("--model-map", metavar="FILE", help="Your own mapping table, tried before the built-in ones."),
+    click.option("--model-map", metavar="FILE", help="Your own mapping table, in place of the built-in ones."),
 )
 
 format_option = click.option(

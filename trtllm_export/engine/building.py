@@ -19,7 +19,8 @@ from trtllm_export.engine.process import Status, quiet
 from trtllm_export.engine.recipe import Builder, Recipe, check_builder, make_recipe
 from trtllm_export.engine.tokenizer_files import TokenizerFiles, checkpoint_tokenizer, write_files
 from trtllm_export.engine.toolchain import in_container
-from trtllm_export.errors import ExportError
+from trtllm_export.errors import ExportError, damaged
+from trtllm_export.manifest import check_files, read_manifest
 from trtllm_export.options import PathArg, check_options
 from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.safetensors import read_safetensors
@@ -65,6 +66,17 @@ def build(
     return run_build(source, staging, recipe, check_builder(checkpoint, source.parts, recipe), files, status)
 
 
+def _check_weights(checkpoint: TrtllmCheckpoint) -> None:
+    """Now, not after the ranks before a damaged one are built. The config is the user's to edit."""
+    for name in checkpoint.parts:
+        for file in checkpoint.rank_files(name):
+            read_safetensors(file)
+    if manifest := read_manifest(checkpoint.path):
+        weights = {path: record for path, record in manifest.files.items() if path.endswith(".safetensors")}
+        if problems := check_files(checkpoint.path, msgspec.structs.replace(manifest, files=weights)):
+            raise damaged(checkpoint.path, problems[0])
+
+
 def check_outside(checkpoint: TrtllmCheckpoint, out: Path) -> None:
     if out.resolve().is_relative_to(checkpoint.path.resolve()):
         raise ExportError(f"{out} lies in the checkpoint, which is never written to", "Choose another -o.")
@@ -98,9 +110,7 @@ def run_build(
     fingerprint: str = "",
 ) -> Build:
     """After a failure the staging folder keeps the log, and the timing cache for the next attempt."""
-    for name in checkpoint.parts:
-        for file in checkpoint.rank_files(name):
-            read_safetensors(file)  # finds a truncated rank now, not after the ranks before it are built
+    _check_weights(checkpoint)
     record = EngineRecord(
         tensorrt_llm=builder.tool.version,
         gpu=builder.gpus[0].name,

@@ -64,6 +64,8 @@ def entries(
             parameters = ["weight", "bias"] if role.bias and getattr(spec, role.bias) else ["weight"]
             rows[role.at] += [(name, parameter, patterns) for parameter in parameters]
 
+    given: set[tuple[str, int | None]] = set()
+
     def at(place: str, prefix: str = "", layer: int | None = None, expert: int | None = None) -> Iterator[Entry]:
         found: dict[str, Entry] = {}
         for role, parameter, patterns in rows[place]:
@@ -71,6 +73,12 @@ def entries(
             chosen = next((index for index, name in enumerate(names) if name in stored), 0)
             entry = Entry(names[chosen], [], naming.layouts.get(patterns[chosen], "in_order"))
             found.setdefault(entry.name, entry).slots.append(Slot(role, parameter, layer, expert))
+        for name in () if stored else found:  # a source's tensor may serve twice, but a target's is written once
+            if (name, expert if format == "trtllm" else None) in given:
+                raise ExportError(
+                    f"the {architecture.name} table gives two tensors the {format} name {name}", "Mend it."
+                )
+            given.add((name, expert if format == "trtllm" else None))
         return iter(found.values())
 
     yield from at("start")

@@ -115,9 +115,13 @@ def _problems(architecture: Architecture) -> list[str]:
                 problems.append(f"{key} refers to {value}, which the spec does not supply.")
     for format in FORMATS:
         if naming := architecture.naming(format):
+            if "{layer}" not in naming.layer:
+                problems.append(f"{format}'s `layer` lacks {{layer}}, so all layers would have the same names.")
             names: dict[str, str] = {}
             for role_name, role in architecture.roles.items():
                 for name in as_list(getattr(role, format)):
+                    if naming.layouts.get(name) == "transposed" and len(role.shape) == 1:
+                        problems.append(f"{name} is a vector, which cannot be transposed.")
                     first = names.setdefault(name, role_name)
                     if not _can_fuse(architecture.roles[first], role) and first != role_name:
                         problems.append(f"{first} and {role_name} cannot share the {format} name {name}.")

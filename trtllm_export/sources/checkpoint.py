@@ -177,7 +177,7 @@ def _bind(checkpoint: Checkpoint, stored: Stored, options: SourceOptions) -> Non
     rows = binder.height_of("embedding", stacks[0])
     vocab = vocabulary_size(rows, checkpoint.tokenizer, description, checkpoint) if rows else 1
     for stack in stacks:
-        spec = with_lengths(stack.spec, binder.height_of("positions", stack), options, description.notes)
+        spec = with_lengths(stack.spec, binder.height_of("positions", stack), options, description)
         stack.spec = replace(spec, vocab=vocab)
         binder.bind(stack, description.zero_centered, stored.saved_tp if description.heads_by_rank else spec.kv_heads)
     binder.finish(stacks)

@@ -84,6 +84,7 @@ class Description:
     precision: str | None = None
     stated_vocab: int | None = None
     vocab_multiple: int = 1  # unstated vocabularies are padded to it
+    states_context: bool = True
     hints: str = ""  # class names, in lower case
     architecture: Architecture | None = None  # where the config names it
     zero_centered: bool = False

@@ -56,10 +56,15 @@ def _in_old_style(fields: Fields) -> dict[str, Any]:
         config["rope_local_base_freq"] = local.get("rope_theta", float)
         rope = rope.section("full_attention")
     if rope.values:
-        config["rope_scaling"] = config.get("rope_scaling") or dict(rope.values)
-        config |= {key: rope.values[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope.values}
-    if (scaling := config.get("rope_scaling")) and isinstance(scaling, dict) and scaling.get("rope_type") == "default":
-        config["rope_scaling"] = None
+        spread = {key: rope.values[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope.values}
+        scaling = {key: value for key, value in rope.values.items() if key not in spread}
+        spread["rope_scaling"] = None if scaling.get("rope_type", scaling.get("type")) in (None, "default") else scaling
+        for key, value in spread.items():
+            if config.setdefault(key, value) != value:
+                raise ExportError(
+                    f"{fields.what} contradicts itself",
+                    f"{key} is {config[key]}, but {rope.prefix[:-1]} gives {value}. Set it only there.",
+                )
     for new, old in _RENAMED.items():
         if new in config:
             fields.asked.add(new)

@@ -38,6 +38,8 @@ def download(source: str) -> Path:
             if name:
                 return Path(hf_hub_download(repository, name))
             folder = Path(snapshot_download(repository, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
+            if (folder / "config.json").exists() and not any(folder.glob("*.safetensors")):
+                snapshot_download(repository, allow_patterns=["pytorch_model*.bin"])
     except Unavailable as error:
         summary = f"{source} is no local path, and could not be fetched from the Hugging Face hub"
         raise ExportError(summary, str(error)) from error

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from trtllm_export import limits
 from trtllm_export.errors import ExportError
 from trtllm_export.sources.fields import Description, Fields
 from trtllm_export.spec import Count, Positive, Size
@@ -14,9 +15,6 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
             "headscale",
             "heterogeneous_block_specs",
             "is_hybrid_model",
-            "is_vision_language",
-            "moe_apply_probs_on_input",
-            "moe_router_enable_expert_bias",
             "mtp_enabled",
             "multi_latent_attention",
             "new_decoder_architecture",
@@ -34,11 +32,6 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
             "experimental_attention_variant",
             "glu_linear_offset",
             "linear_attention_freq",
-            "moe_latent_size",
-            "moe_router_group_topk",
-            "moe_router_num_groups",
-            "moe_router_topk_limited_devices",
-            "moe_shared_expert_intermediate_size",
             "mrope_section",
             "mtp_num_layers",
             "no_rope_freq",
@@ -47,14 +40,22 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
         (0,),
     ),
     "drop_layers": ([],),
-    "moe_layer_freq": (1,),
-    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
-    "moe_router_score_function": ("softmax",),
-    "moe_router_topk_scaling_factor": (1,),
     "normalize_attention_scores": (True,),
     "rotary_scaling_factor": (1,),
     "softmax_type": ("vanilla",),
     "transformer_block_type": ("pre_ln",),
+}
+_PLAIN_EXPERTS: dict[str, tuple[Any, ...]] = {
+    "moe_apply_probs_on_input": (False,),
+    "moe_latent_size": (0,),
+    "moe_router_enable_expert_bias": (False,),
+    "moe_router_group_topk": (0,),
+    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
+    "moe_router_num_groups": (0,),
+    "moe_router_score_function": ("softmax",),
+    "moe_router_topk_limited_devices": (0,),
+    "moe_router_topk_scaling_factor": (1,),
+    "moe_shared_expert_intermediate_size": (0,),
 }
 _NORMS = {"layernorm": "layer", "layernorm1p": "layer", "low_precision_layernorm": "layer", "rmsnorm": "rms"}
 _POSITIONS = {"learned_absolute": "learned", "rope": "rope", "relative": "relative"}
@@ -66,6 +67,10 @@ def shared_fields(fields: Fields, description: Description) -> dict[str, Any]:
     layers, hidden, heads = (fields.get(name, Size) for name in ("num_layers", "hidden_size", "num_attention_heads"))
     ffn = fields.get("ffn_hidden_size", Size, 4 * hidden)
     experts = fields.get("num_moe_experts", Count, 0)
+    plain_experts = _PLAIN_EXPERTS | {"moe_layer_freq": (1, "1", [1] * min(layers, limits.LAYERS))}
+    fields.asked.update(plain_experts)
+    if experts > 1:
+        fields.require_plain(plain_experts)
     expert_ffn = fields.get("moe_ffn_hidden_size", Size, ffn)
     softmax_scale = fields.get("softmax_scale", Positive, None)
     spec = {
@@ -103,17 +108,18 @@ def vocab_multiple(fields: Fields) -> int:
     )
 
 
-def context_length(fields: Fields, *fallbacks: str) -> int:
+def context_length(fields: Fields, description: Description, *fallbacks: str) -> int:
     stated = [fields.get(name, Size, None) for name in ("max_position_embeddings", *fallbacks)]
+    description.states_context = any(stated)
     return int(next(filter(None, stated), 1024))
 
 
 def window(fields: Fields, description: Description) -> int | None:
     """Megatron's [w, 0] spans w + 1 tokens, yet importers stored the original W there, and later ones W - 1."""
-    size = fields.get("window_size", int | tuple[int, int], -1)
+    size = fields.get("window_size", int | tuple[int | None, int], -1)
     exact = fields.get("exact_sliding_window", Size, None)  # in archives that we wrote
     earlier, later = (size, 0) if isinstance(size, int) else size
-    if earlier < 0:
+    if earlier is None or earlier < 0:
         return None
     if later or not earlier + (exact or 0):
         raise fields.unsupported("window_size", "Only a causal window, [w, 0], can be exported.")

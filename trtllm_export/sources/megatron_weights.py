@@ -11,13 +11,12 @@ from trtllm_export.sources.rank_files import read_rank_files
 from trtllm_export.spec import Size
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import Folder
-from trtllm_export.storage.tensors import StoredTensor, Weights, join
+from trtllm_export.storage.tensors import StoredTensor, Weights
 from trtllm_export.storage.torch_dist import read_torch_dist
 from trtllm_export.storage.zarr import read_zarr
 
 _WRAPPERS = re.compile(r"^(?:(?:model|module)\.)+|(?<=^enc_dec_model\.)module\.")
 _STACKED = re.compile(r"(decoder\.layers\.)(\D.*)")
-_GATED = re.compile(r"(linear_fc1|dense_h_to_4h|hto4h_adapter\.linear_out)\.(weight|bias)$")
 
 
 def _reason_to_skip(name: str) -> str | None:
@@ -59,32 +58,6 @@ def _read_distributed(folder: Folder) -> tuple[Weights, int]:
         for end in ("layers.self_attention.linear_qkv.weight", "layers.mlp.linear_fc1.weight")
     )
     return weights, fc1 if fc1 == qkv > 1 else 1
-
-
-def put_gates_first(weights: Weights, pairs: int) -> None:
-    """Turn each rank's [gate; up] into all gate rows, then all up rows."""
-    for name, tensor in weights.tensors.items():
-        if _GATED.search(name) and name.replace("h_to_4h.", "h_to_4h_2.") not in weights.tensors.keys() - {name}:
-            stacked = bool(_STACKED.search(name))
-            ordered = [_gates_first(matrix, pairs) for matrix in (tensor.unstack() if stacked else [tensor])]
-            weights.tensors[name] = _restack(tensor, ordered) if stacked else ordered[0]
-
-
-def _gates_first(tensor: StoredTensor, pairs: int) -> StoredTensor:
-    if not tensor.shape or tensor.shape[0] % (2 * pairs):
-        raise damaged(tensor, f"Its shape {list(tensor.shape)} is not that of {pairs} pairs of gate and up rows")
-    height = tensor.shape[0] // (2 * pairs)
-    order = [*range(0, 2 * pairs, 2), *range(1, 2 * pairs, 2)]
-    return join([tensor.take(range(index * height, (index + 1) * height)) for index in order], 0)
-
-
-def _restack(like: StoredTensor, layers: list[StoredTensor]) -> StoredTensor:
-    chunks = [
-        chunk._replace(offsets=(index, *chunk.offsets), sizes=(1, *chunk.sizes))
-        for index, layer in enumerate(layers)
-        for chunk in layer.chunks
-    ]
-    return StoredTensor(like.name, like.shape, like.dtype, chunks, like.home)
 
 
 def bare_name(name: str) -> str:

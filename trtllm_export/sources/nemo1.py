@@ -68,7 +68,7 @@ def _gpt(fields: Fields, description: Description) -> ModelSpec:
     llama3 = fields.get("scale_positional_embedding", bool, False)
     factor = fields.get("scale_factor", Positive, 8.0)
     values = _layer_fields(fields, description) | {
-        "context": megatron.context_length(fields, "seq_length", "encoder_seq_length"),
+        "context": megatron.context_length(fields, description, "seq_length", "encoder_seq_length"),
         "rope_base": fields.get("rotary_base", Positive, 10000.0),
         "rope_share": fields.get("rotary_percentage", Positive, 1.0),
         "rope_scaling": megatron.rope_scaling(fields, factor if llama3 else None, description),
@@ -104,7 +104,7 @@ def _t5_stack(top: Fields, stack: str, description: Description) -> ModelSpec:
     tied = top.get("share_decoder_tokens_head_embeddings", bool, True) and stack == "decoder"
     values = _layer_fields(fields, description) | {
         "stack": stack,
-        "context": megatron.context_length(top, "seq_length"),
+        "context": megatron.context_length(top, description, "seq_length"),
         "tied": tied,
         "head_bias": top.get("tokens_head_bias", bool, True) and tied,
     }

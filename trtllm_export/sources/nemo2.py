@@ -56,7 +56,7 @@ def describe_nemo2(fields: Fields, hints: str) -> Description:
     two_bases = isinstance(fields.values.get("rotary_base"), list)
     bases = fields.get("rotary_base", tuple[Positive, Positive] if two_bases else Positive, 10000.0)
     values = megatron.shared_fields(fields, description) | {
-        "context": megatron.context_length(fields, "seq_length"),
+        "context": megatron.context_length(fields, description, "seq_length"),
         "activation": _activation(fields),
         "gated": fields.get("gated_linear_unit", bool, False),
         "qkv_bias": fields.get("add_qkv_bias", bool, False) or bias,

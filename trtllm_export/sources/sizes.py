@@ -34,7 +34,9 @@ def vocabulary_size(rows: int, tokenizer: Tokenizer | None, description: Descrip
     return size
 
 
-def with_lengths(spec: ModelSpec, table_rows: int | None, options: SourceOptions, notes: list[str]) -> ModelSpec:
+def with_lengths(
+    spec: ModelSpec, table_rows: int | None, options: SourceOptions, description: Description
+) -> ModelSpec:
     """`table_rows` is the length of a learned table of positions."""
     context = options.get("context_length") or table_rows or spec.context
     if table_rows and context > table_rows:
@@ -42,8 +44,15 @@ def with_lengths(spec: ModelSpec, table_rows: int | None, options: SourceOptions
             f"--context-length {context} is beyond the model's reach",
             f"It has learned embeddings for {table_rows} positions. Use that or less.",
         )
-    if context == spec.window and not options.get("context_length"):
-        notes.append(
+    if not (options.get("context_length") or table_rows or description.states_context):
+        description.faults.append(
+            ExportError(
+                "the config states no context length",
+                "NeMo's Mistral importer loses it when a model has no window. Pass the original's as --context-length.",
+            )
+        )
+    elif context == spec.window and not options.get("context_length"):
+        description.notes.append(
             f"The context length equals the sliding window, {context}, which NeMo's Mistral importer stores in its "
             "place. If the original's is longer, pass --context-length."
         )

@@ -12,11 +12,12 @@ from trtllm_export.plan.schema import Architecture
 from trtllm_export.plan.slots import entries
 from trtllm_export.sources import nemo1, nemo2
 from trtllm_export.sources.fields import Description, Fields, apply_overrides
+from trtllm_export.sources.gated_rows import mend_adapter_rows, put_gates_first
 from trtllm_export.sources.hf import describe_hf, read_hf_weights
 from trtllm_export.sources.interpolation import resolve
 from trtllm_export.sources.lightning import read_lightning_config
 from trtllm_export.sources.locate import RANK_FOLDER, Location, locate
-from trtllm_export.sources.megatron_weights import by_layer_and_expert, put_gates_first, read_megatron_weights
+from trtllm_export.sources.megatron_weights import by_layer_and_expert, read_megatron_weights
 from trtllm_export.storage.documents import read_json, read_yaml
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.tensors import StoredTensor, Weights
@@ -108,8 +109,10 @@ def _read_megatron(location: Location, document: dict[str, Any], fields: Fields,
     weights, saved_tp = read_megatron_weights(location, fields)
     is_t5 = any(name.startswith("enc_dec_model.") for name in weights.tensors)
     description = nemo2.describe_nemo2(fields, hints) if is_nemo2 else nemo1.describe_nemo1(fields, is_t5)
-    if saved_tp > 1 and any(spec.gated for spec in description.specs.values()):
-        put_gates_first(weights, saved_tp)
+    gated = any(spec.gated for spec in description.specs.values())
+    if saved_tp > 1 and gated:
+        put_gates_first(weights.tensors, saved_tp)
     tensors = by_layer_and_expert(weights)
+    mend_adapter_rows(tensors, gated)
     naming = "legacy" if is_t5 or any(name.startswith("language_model.") for name in tensors) else "mcore"
     return Stored(location, document, dict(fields.values), description, weights, tensors, naming, saved_tp)

@@ -34,7 +34,8 @@ def parse_yaml(text: bytes | str, what: object) -> Any:
         _check_yaml_shape(text, what)
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, KeyError, IndexError) as error:
-        raise ExportError(f"{what} is not valid YAML", " ".join(str(error).split())) from error
+        cause = re.sub(r'in "<\w+ string>",', "at", " ".join(str(error).split()))
+        raise ExportError(f"{what} is not valid YAML", cause) from error
 
 
 def _check_yaml_shape(text: bytes | str, what: object) -> None:

@@ -44,11 +44,7 @@ class ExportJob:
     def join(self, mine: Sequence[WeightFile]) -> bool:
         """False if the jobs that share this export have finished it already."""
         staging = self.staging
-        with staging.turn():
-            # Without its folder, the work was published by a run that was killed before it could tidy up.
-            if not staging.folder.exists():
-                staging.clear()
-            identity = self._read_identity()
+        with self._turn() as identity:
             if staging.shared and identity is None and self._is_published(mine):
                 return False
             if identity and identity.fingerprint != self.manifest.fingerprint:
@@ -71,6 +67,14 @@ class ExportJob:
             self._home = staging.out if identity.in_place else staging.folder
         return True
 
+    @contextmanager
+    def _turn(self) -> Iterator[_Identity | None]:
+        """Yields the identity of the work under way, or None if there is none: not yet, or no longer."""
+        with self.staging.turn():
+            if not self.staging.folder.exists():  # published, perhaps by a job that was killed before it could tidy up
+                self.staging.clear()
+            yield self._read_identity()
+
     def _is_published(self, mine: Sequence[WeightFile]) -> bool:
         out = self.staging.out
         earlier = read_manifest(out) if self.staging.owned(out) else None
@@ -89,7 +93,8 @@ class ExportJob:
 
     def _record(self, file: WeightFile) -> FileRecord | None:
         try:
-            return msgspec.json.decode(self._record_path(file).read_bytes(), type=FileRecord)
+            record = msgspec.json.decode(self._record_path(file).read_bytes(), type=FileRecord)
+            return record if (self._home / file.path).stat().st_size == record.size else None
         except (FileNotFoundError, msgspec.DecodeError):
             return None
 
@@ -102,7 +107,8 @@ class ExportJob:
         # Nothing is synced to disk, so a file that was finished before a power cut may not be whole.
         wanted = [file for file in mine if not matches(self._home / file.path, self._record(file))]
         with ExitStack() as stack:
-            with self.staging.turn():
+            with self._turn() as identity:
+                wanted = wanted if identity else []
                 for file in wanted:
                     lock = stack.enter_context(open(f"{self.scratch_path(file)}.lock", "ab"))
                     if not try_lock(lock.fileno(), fcntl.LOCK_EX):
@@ -130,8 +136,8 @@ class ExportJob:
     def finish(self, small_files: dict[str, bytes]) -> list[int]:
         """Publish the export if every weight file is there. Otherwise, the ranks that it waits for."""
         staging = self.staging
-        with staging.turn():
-            if not self._identity_path.exists():  # another job was last
+        with self._turn() as identity:
+            if identity is None:  # another job was last
                 return []
             records = {file.path: record for file in self.files if (record := self._record(file))}
             if missing := sorted({file.rank for file in self.files if file.path not in records}):

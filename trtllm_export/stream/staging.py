@@ -20,7 +20,7 @@ from trtllm_export.errors import ExportError, format_bytes, listing
 from trtllm_export.options import PathArg
 
 Owned = Callable[[Path], Collection[str] | None]  # the files of an earlier output of ours; None for anything else
-WORK_INSIDE = ".partial"
+WORK_INSIDE = ".trtllm-export.partial"
 _UNSEEN = {WORK_INSIDE, ".DS_Store", "lost+found"}
 _LOCK_PATIENCE = 2.0  # seconds; a job that is leaving holds the lock for a moment
 
@@ -36,7 +36,7 @@ class Staging:
         self.overwrite, self.owned, self.shared, self.is_file = overwrite, owned, shared, is_file
         fixed = os.path.ismount(self.out) or self.out == Path.cwd() or not os.access(self.out.parent, os.W_OK)
         self.inside = not is_file and (shared or (self.out.is_dir() and (fixed or (self.out / WORK_INSIDE).is_dir())))
-        self.work = self.out / WORK_INSIDE if self.inside else self.out.with_name(f".{self.out.name}.partial")
+        self.work = self.out / WORK_INSIDE if self.inside else self.out.with_name(f".{self.out.name}{WORK_INSIDE}")
         self.folder = self.work / "new"
         self.keep: Callable[[], bool] = lambda: False  # whether the work is worth resuming
         self._created = [folder for folder in self.work.parents if not folder.exists()]
@@ -79,7 +79,7 @@ class Staging:
             raise ExportError(f"{self.label} cannot be written", f"{error}. Choose another -o.") from error
         try:
             with self.turn():
-                self._finish_publishing()
+                pass
         except BaseException:
             self.__exit__(None, None, None)
             raise
@@ -109,9 +109,10 @@ class Staging:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Jobs that share the output change its state one at a time."""
+        """Jobs that share the output change its state one at a time, each first finishing a killed one's move."""
         with open(self.work / "turn", "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
+            self._finish_publishing()
             yield
 
     def publish(self) -> None:

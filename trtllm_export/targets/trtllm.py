@@ -30,7 +30,7 @@ def plan_trtllm(plan: Plan, checkpoint: Checkpoint, split: Split, quantizer: Qua
         folder = f"{name}/" if name else ""
         config = _config(target, model.spec, plan.dtype, split) | quantizer.trtllm_config()
         plan.documents[f"{folder}config.json"] = config | (_token_ids(checkpoint) if name == "decoder" else {})
-        plan.notes += _notes(target, model.spec, split)
+        plan.notes += _notes(target, model.spec, plan.dtype, split)
         for stage in range(split.pp):
             wanted = _entries_of_stage(model, split, stage)
             for tp_rank in range(split.tp):
@@ -56,7 +56,7 @@ def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
     return ids | {"decoder_start_token_id": ids["bos_token_id"]}
 
 
-def _notes(target: Target, spec: ModelSpec, split: Split) -> list[str]:
+def _notes(target: Target, spec: ModelSpec, dtype: str, split: Split) -> list[str]:
     conditions = {
         "The model uses exact GELU, and TensorRT-LLM computes the tanh approximation.": spec.activation == "gelu",
         f"TensorRT-LLM normalises Q and K with an epsilon of {_FIXED_QK_EPSILON:g} instead of {spec.norm_eps:g}.": (
@@ -69,6 +69,11 @@ def _notes(target: Target, spec: ModelSpec, split: Split) -> list[str]:
         ),
         "TensorRT-LLM's own converter makes no pipeline stages for this family, so they are untested there.": (
             split.pp > 1 and target.pipeline == "untested"
+        ),
+        "Older TensorRT-LLM releases, 0.20 among them, do not pad T5's head. If the build rejects lm_head, use a --tp "
+        f"that divides the vocabulary of {spec.vocab:,}.": spec.stack == "decoder" and spec.vocab % split.tp > 0,
+        "This can be verified but not built: in float32, TensorRT-LLM leaves out Llama 3's RoPE scaling.": (
+            dtype == "float32" and spec.rope_scaling is not None and spec.rope_scaling.kind == "llama3"
         ),
     }
     return [note for note, holds in conditions.items() if holds]
