@@ -1,5 +1,7 @@
 """Calibration, the engine's rounding, and verify's verdict on scales."""
 
+import tarfile
+
 import pytest
 import torch
 
@@ -133,6 +135,16 @@ def test_int4s_own_loss_hides_no_fault(original, foreign):
     folder = foreign("wide", quantize="int4")
     edit_tensor(folder, f"{LAYER}mlp.proj.weight", lambda weight: weight * 1.02)
     assert verify(folder, original("wide")).first_divergence.name == "layer 1"
+
+
+def test_a_qnemo_archive_runs_with_its_tokenizer(original, foreign):
+    folder = foreign("llama", **FP8)
+    expected = generate(folder, "Hello", max_new_tokens=4).completions
+    (folder / "tokenizer").rename(folder / "huggingface_tokenizer")
+    with tarfile.open(path := folder.with_suffix(".qnemo"), "w") as archive:
+        archive.add(folder, ".")
+    assert generate(path, "Hello", max_new_tokens=4).completions == expected
+    assert verify(path, original("llama")).failures == []
 
 
 def test_packed_weights_are_refused(foreign):

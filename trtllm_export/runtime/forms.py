@@ -10,6 +10,7 @@ import torch
 
 from trtllm_export.engine.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.engine.config import typed
+from trtllm_export.engine.tokenizer_files import _stored_tokenizer
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import DtypeName, PathArg, SourceOptions
 from trtllm_export.plan.plan import Plan
@@ -143,7 +144,8 @@ def folder_tokenizer(path: Path, options: SourceOptions) -> Tokenizer | None:
     if override := options.get("tokenizer"):
         return open_tokenizer(override)
     try:
-        return open_tokenizer(path) if path.is_dir() else None
+        checkpoint = open_trtllm_checkpoint(path)  # a .qnemo keeps its tokenizer in one of NeMo's ways
+        return _stored_tokenizer(checkpoint) if checkpoint and checkpoint.format == "qnemo" else open_tokenizer(path)
     except NoTokenizer:
         return None
 

@@ -127,7 +127,7 @@ class Trial:
             part = layer.worst
             result.failures.append(
                 f"the first divergence is in {layer.name}, {part.part}: "
-                f"its relative error is {part.error:.2g}, and rounding explains {part.tolerance:.2g} at most"
+                f"its relative error is {part.error:.2g}, against a tolerance of {part.tolerance:.2g}"
             )
         if result.float16_overflows:
             result.notes.append(
