@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import shlex
 import signal
 import subprocess
@@ -83,7 +84,7 @@ def test_bad_options_are_refused_before_the_build(machine, engine, tmp_path, opt
     assert not machine.calls("trtllm-build") and not os.listdir(tmp_path)
 
 
-def test_other_inputs_are_named(machine, converted, edited, tmp_path):
+def test_other_inputs_are_named(machine, converted, tmp_path):
     for source, message in (
         (LLAMA_NEMO1, "not a TensorRT-LLM checkpoint"),
         (converted("hf"), "not a TensorRT-LLM checkpoint"),
@@ -91,7 +92,7 @@ def test_other_inputs_are_named(machine, converted, edited, tmp_path):
     ):
         with pytest.raises(ExportError, match=message):
             build(source, tmp_path / "engine")
-    damaged = edited("tp2")
+    damaged = shutil.copytree(converted("tp2"), tmp_path / "damaged")
     (damaged / "rank1.safetensors").write_bytes((damaged / "rank1.safetensors").read_bytes()[:-4] + b"oops")
     with pytest.raises(ExportError, match=r"rank1\.safetensors has the CRC-32"):
         build(damaged, tmp_path / "engine")

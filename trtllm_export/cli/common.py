@@ -1,5 +1,6 @@
 """Options and output that commands share."""
 
+import os
 import re
 import sys
 import time
@@ -82,6 +83,11 @@ target_options = option_group(
 )
 
 device_option = click.option("--device", default="cpu", show_default=True, help="The torch device that runs the model.")
+
+
+def let_idle_threads_sleep() -> None:
+    """Before torch is imported. Spinning gains nothing on work as coarse as verify's, and costs much on a busy machine."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def echo_notes(notes: Iterable[str]) -> None:

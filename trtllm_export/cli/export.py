@@ -6,7 +6,14 @@ from typing import Any, NoReturn
 import click
 from click.core import ParameterSource
 
-from trtllm_export.cli.common import device_option, echo_notes, progress_display, source_options, target_options
+from trtllm_export.cli.common import (
+    device_option,
+    echo_notes,
+    let_idle_threads_sleep,
+    progress_display,
+    source_options,
+    target_options,
+)
 from trtllm_export.cli.engine_options import PassingCommand, build_options, echo_status
 from trtllm_export.cli.job_file import read_job
 
@@ -79,6 +86,7 @@ def command(ctx: click.Context, /, config: str | None, flags: list[str], **optio
 
     from trtllm_export.pipeline import export
 
+    let_idle_threads_sleep()
     with ExitStack() as display:
         advance = display.enter_context(progress_display("converting"))
 

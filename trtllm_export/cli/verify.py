@@ -1,10 +1,9 @@
-import os
 import sys
 from typing import Any
 
 import click
 
-from trtllm_export.cli.common import device_option, source_options
+from trtllm_export.cli.common import device_option, let_idle_threads_sleep, source_options
 
 
 @click.command("verify")
@@ -24,8 +23,7 @@ def command(model: str, against: str, as_json: bool, **options: Any) -> None:
     from trtllm_export.cli.report import layer_progress, report_lines
     from trtllm_export.runtime.verification import verify
 
-    # Threads that spin while they wait gain nothing on work this coarse, and cost much on a busy machine.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    let_idle_threads_sleep()
     with layer_progress() as progress:
         result = verify(model, against, progress=progress, **options)
     click.echo(result.to_json() if as_json else "\n".join(report_lines(result)))

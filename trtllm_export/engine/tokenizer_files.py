@@ -31,7 +31,7 @@ def checkpoint_tokenizer(
         return TokenizerFiles({}, ["The engine has no tokenizer, so serving it will need --tokenizer."])
     if given is None and ours and folder:
         return TokenizerFiles(read_files(folder), [])
-    tokenizer = _stored_tokenizer(checkpoint) if given is None else open_tokenizer(given)
+    tokenizer = stored_tokenizer(checkpoint) if given is None else open_tokenizer(given)
     return fitted(tokenizer, checkpoint.path, checkpoint.model.vocab_size)
 
 
@@ -44,7 +44,7 @@ def fitted(tokenizer: Tokenizer, model: Path, vocab: int) -> TokenizerFiles:
     return TokenizerFiles(tokenizer.files(), tokenizer.notes)
 
 
-def _stored_tokenizer(checkpoint: TrtllmCheckpoint) -> Tokenizer:
+def stored_tokenizer(checkpoint: TrtllmCheckpoint) -> Tokenizer:
     root, origin = checkpoint.root, checkpoint.tokenizer_origin
     if origin is None:
         raise NoTokenizer.because(root)

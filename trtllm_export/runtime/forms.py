@@ -10,7 +10,7 @@ import torch
 
 from trtllm_export.engine.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.engine.config import typed
-from trtllm_export.engine.tokenizer_files import _stored_tokenizer
+from trtllm_export.engine.tokenizer_files import stored_tokenizer
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import DtypeName, PathArg, SourceOptions
 from trtllm_export.plan.plan import Plan
@@ -145,7 +145,7 @@ def folder_tokenizer(path: Path, options: SourceOptions) -> Tokenizer | None:
         return open_tokenizer(override)
     try:
         checkpoint = open_trtllm_checkpoint(path)  # a .qnemo keeps its tokenizer in one of NeMo's ways
-        return _stored_tokenizer(checkpoint) if checkpoint and checkpoint.format == "qnemo" else open_tokenizer(path)
+        return stored_tokenizer(checkpoint) if checkpoint and checkpoint.format == "qnemo" else open_tokenizer(path)
     except NoTokenizer:
         return None
 

@@ -6,7 +6,6 @@ wants them. Only a transposed tensor is led by the target, and assembled in memo
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,9 +17,9 @@ from trtllm_export.dtypes import DTYPES
 from trtllm_export.plan.plan import PlannedTensor, WeightFile
 from trtllm_export.plan.views import Part, View
 from trtllm_export.storage.checksums import Span, add_span
-from trtllm_export.storage.reading import Array
 from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overlap
 from trtllm_export.stream.bands import BandReader, cut
+from trtllm_export.stream.disk import write_block
 from trtllm_export.stream.memory import read_planned_bits
 
 JOB_BYTES = 32 << 20
@@ -38,13 +37,6 @@ class Route(NamedTuple):
     offset: int  # of the part's first row
     dtype: str
     part: Part
-
-
-def write_block(descriptor: int, offset: int, block: bytes | Array) -> None:
-    data = memoryview(block).cast("B")  # type: ignore[arg-type,unused-ignore]
-    while data:
-        count = os.pwrite(descriptor, data, offset)
-        data, offset = data[count:], offset + count
 
 
 class Scatter(NamedTuple):

@@ -17,7 +17,8 @@ from trtllm_export.plan.views import View
 from trtllm_export.storage.checksums import Span, add_span, file_crc, verify_storage
 from trtllm_export.storage.files import File
 from trtllm_export.storage.tensors import Locator, Storage
-from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide, write_block
+from trtllm_export.stream.disk import reserve, write_block
+from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -122,7 +123,7 @@ def _prepared(file: WeightFile, path: Path) -> Iterator[int]:
     header, offsets = file.layout
     descriptor = os.open(path, os.O_WRONLY)
     try:
-        os.ftruncate(descriptor, file.size)
+        reserve(descriptor, file.size)
         write_block(descriptor, 0, header)
         for name, tensor in file.tensors.items():
             if not isinstance(tensor.content, View):

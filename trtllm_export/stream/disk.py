@@ -1,0 +1,28 @@
+"""Write to places in a file, from any thread."""
+
+import ctypes
+import errno
+import os
+
+from trtllm_export.storage.reading import Array
+
+_LONGEST_WRITE = 1 << 20  # for a longer one the page cache takes huge pages, which a virtual machine is slow to supply
+_fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate64", None)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Give the file its size, in zeros. Where the blocks can be allocated too, that halves the cost of writing them.
+
+    os.posix_fallocate will not do: where a file system cannot allocate, as on NFS 3, it writes to every block instead.
+    """
+    failed = _fallocate and _fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+    if failed and (number := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        raise OSError(number, os.strerror(number))
+    os.ftruncate(descriptor, size)
+
+
+def write_block(descriptor: int, offset: int, block: bytes | Array) -> None:
+    data = memoryview(block if isinstance(block, bytes) else block.data).cast("B")
+    while data:
+        count = os.pwrite(descriptor, data[:_LONGEST_WRITE], offset)
+        data, offset = data[count:], offset + count
