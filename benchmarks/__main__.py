@@ -1,6 +1,7 @@
 """Time trtllm-export as whole processes, in alternating rounds beside cp and a peer."""
 
 import argparse
+import compileall
 import tempfile
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def main():
     if unknown := set(options.suites) - set(NAMES):
         parser.error(f"there is no suite {unknown.pop()}")
     options.sample = ROOT / "tests/samples/llama2/nemo1.nemo"
+    compileall.compile_dir(ROOT / "trtllm_export", quiet=1)  # as pip does when it installs
     options.work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.work) as work:
         options.work = Path(work).resolve()

@@ -1,5 +1,6 @@
 """The command line. Each command is a thin layer over the Python function of the same name."""
 
+import gc
 import os
 import signal
 import sys
@@ -42,4 +43,9 @@ def main() -> None:
     # A scheduler's SIGTERM unwinds like Ctrl-C, so that scratch files go.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    cli(prog_name="trtllm-export")
+    # Importing makes many objects and no garbage, and exiting frees everything anyway.
+    gc.set_threshold(100_000)
+    try:
+        cli(prog_name="trtllm-export")
+    finally:
+        gc.freeze()

@@ -86,7 +86,7 @@ device_option = click.option("--device", default="cpu", show_default=True, help=
 
 
 def let_idle_threads_sleep() -> None:
-    """Before torch is imported. Spinning gains nothing on work as coarse as verify's, and costs much on a busy machine."""
+    """Before torch is imported. Spinning gains nothing on verify's coarse work, and costs much on a busy machine."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 

@@ -60,16 +60,21 @@ class Scatter(NamedTuple):
         }
 
     def run(self, descriptors: Sequence[int]) -> Outcome:
-        written: list[list[Span]] = [[] for _ in self.routes]
+        written: dict[Route, list[Span]] = {route: [] for route in self.routes}
+        copies: dict[tuple[Part, str], list[tuple[int, int, list[Span]]]] = defaultdict(list)
+        for (file, offset, dtype, part), spans in written.items():  # what many ranks hold alike is cast only once
+            copies[part._replace(top=0), dtype].append((descriptors[file], offset, spans))
         with BandReader() as reader:
-            for band in reader.bands(self.tensor, [route.part for route in self.routes], self.rows):
-                for (file, offset, dtype, part), spans in zip(self.routes, written, strict=True):
+            for band in reader.bands(self.tensor, [part for part, _ in copies], self.rows):
+                for (part, dtype), places in copies.items():
                     if rows := overlap(band.rows, part.rows):
                         block, crc = reader.render(band, part, rows, dtype)
-                        offset += (rows.start - part.rows.start) * block.shape[1] * block.itemsize
-                        add_span(spans, offset, block.nbytes, crc32(block.data) if crc is None else crc)
-                        write_block(descriptors[file], offset, block)
-        return Outcome([(route.file, spans) for route, spans in zip(self.routes, written, strict=True)], reader.seen)
+                        crc = crc32(block.data) if crc is None else crc
+                        skipped = (rows.start - part.rows.start) * block.shape[1] * block.itemsize
+                        for descriptor, offset, spans in places:
+                            add_span(spans, offset + skipped, block.nbytes, crc)
+                            write_block(descriptor, offset + skipped, block)
+        return Outcome([(route.file, spans) for route, spans in written.items()], reader.seen)
 
 
 class Assembly(NamedTuple):
