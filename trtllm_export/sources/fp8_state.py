@@ -33,7 +33,7 @@ def read_stored_scales(extra_state: dict[str, File]) -> dict[Linear, StoredScale
         match = _KEY.fullmatch(bare_name(name))
         if not match or (site := SITES.get(match[2].replace("experts.experts.", ""))) is None:
             continue
-        with parsing(f"{name} in {file}", "Transformer Engine's FP8 state"):
+        with parsing(file, "Transformer Engine's FP8 state"):
             indices = [int(index) for index in [*filter(None, [match[1]]), *match[3].split(".")]]
             if found := _scales(TorchFile(file)):
                 scales[indices[0], site, indices[1] if "experts" in match[2] else None] = found

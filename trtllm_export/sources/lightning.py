@@ -32,8 +32,8 @@ def read_lightning_config(file: File) -> dict[str, Any]:
 def _content(node: Any) -> Any:
     if not isinstance(node, Inert):
         return node
-    state = node.state if isinstance(node.state, dict) else {}
-    return state.get("_content", state.get("_val"))
+    state = getattr(node, "state", None)
+    return state.get("_content", state.get("_val")) if isinstance(state, dict) else None
 
 
 def _plain(root: Any, file: File) -> Any:

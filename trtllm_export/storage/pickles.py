@@ -8,6 +8,7 @@ import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from trtllm_export.errors import damaged
@@ -16,9 +17,8 @@ from trtllm_export.errors import damaged
 class Inert:
     """Stands for an instance of any class, or the result of any call: it only remembers what it was given."""
 
+    __slots__ = ("args", "state")
     name = ""  # the global's name, without its module, which varies between releases
-    args: tuple[Any, ...] = ()
-    state: Any = None
 
     def __init__(self, *args: Any) -> None:
         self.args = args
@@ -47,9 +47,14 @@ class _Dict(dict[Any, Any]):
 _CONTAINERS = {("collections", "OrderedDict"): _Dict, ("collections", "defaultdict"): _Dict, ("torch", "Size"): tuple}
 
 
+@lru_cache(maxsize=256)
+def _stand_in(name: str) -> type:
+    return type("Inert", (Inert,), {"name": name, "__slots__": ()})
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
-        return _CONTAINERS.get((module, name)) or type("Inert", (Inert,), {"name": name})
+        return _CONTAINERS.get((module, name)) or _stand_in(name)
 
     def persistent_load(self, identifier: Any) -> Any:
         return identifier

@@ -180,7 +180,9 @@ class Weights:
 
 
 def overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
+    return range(
+        a.start if a.start > b.start else b.start, a.stop if a.stop < b.stop else b.stop
+    )  # max and min are slower
 
 
 def dense_strides(shape: Shape) -> Shape:

@@ -22,7 +22,7 @@ _LOST_INDEX = "It is a hidden file, which `cp *` and some uploads leave behind. 
 class _Blob:
     """One chunk's zip, opened when its data is first wanted."""
 
-    file: File
+    file: File  # labelled with the tensor's name
     offset: int
     length: int
     name: str
@@ -36,7 +36,7 @@ class _Blob:
 
     def locate(self) -> Placement:
         if self.placement is None:
-            file = replace(self.file.part(self.offset, self.length), label=f"{self.name} in {self.file}")
+            file = self.file.part(self.offset, self.length)
             saved = TorchFile(file)
             tensor = saved.tensor(saved.value, self.name)
             if (tensor.shape, tensor.dtype) != (self.sizes, self.dtype):
@@ -55,10 +55,14 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
         weights.files.append(folder.require(name))
         return weights.files[-1]
 
-    def span(place: dict[str, Any]) -> tuple[File, int, int]:
+    @cache
+    def labelled(file_name: str, name: str) -> File:
+        return replace(data_file(file_name), label=f"{name} in {data_file(file_name)}")
+
+    def span(place: dict[str, Any], name: str) -> tuple[File, int, int]:
         if place.get("transform_descriptors"):
             raise ExportError(f"{folder} is compressed or encoded", "Save it again without storage extensions.")
-        file, (offset, length) = data_file(place["relative_path"]), as_shape((place["offset"], place["length"]))
+        file, (offset, length) = labelled(place["relative_path"], name), as_shape((place["offset"], place["length"]))
         if offset + length > file.size:
             file.part(offset, length)  # refuses
         return file, offset, length
@@ -75,17 +79,21 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
             if reason := reason_to_skip(name):
                 weights.ignored[name] = reason
             elif is_inert(entry, "BytesStorageMetadata"):
-                file, offset, length = span(places[name, ()])
+                file, offset, length = span(places[name, ()], name)
                 weights.extra_state[name] = file.part(offset, length)
             else:
                 shape, dtype = as_shape(entry.state["size"]), _dtype(entry.state["properties"].state, name, folder)
-                zeros, chunks = (0,) * len(shape), []
+                zeros = (0,) * len(shape)
+                chunks: list[Chunk] = []
                 for chunk in entry.state["chunks"]:
                     offsets, sizes = as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"])
+                    sizes = chunks[-1].sizes if chunks and chunks[-1].sizes == sizes else sizes  # one copy for all
                     for offset, size, limit in zip(offsets, sizes, shape, strict=True):
                         if offset + size > limit:
                             raise ValueError(f"a chunk of {name} lies outside it")
-                    chunks.append(Chunk(offsets, sizes, _Blob(*span(places[name, offsets]), name, sizes, dtype), zeros))
+                    chunks.append(
+                        Chunk(offsets, sizes, _Blob(*span(places[name, offsets], name), name, sizes, dtype), zeros)
+                    )
                 weights.tensors[name] = StoredTensor(name, shape, dtype, chunks, folder.label)
     return weights
 

@@ -6,6 +6,7 @@ A distributed checkpoint holds one per chunk, so the framing is read here in thr
 from __future__ import annotations
 
 import struct
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from isal.isal_zlib import crc32
@@ -25,6 +26,8 @@ _END64 = struct.Struct("<4s36xQQ4s16x")  # with the locator that follows it
 _IN_EXTRA = 0xFFFFFFFF
 _WINDOW = 1024  # a chunk's framing fits in this much at either end
 _EXPECTED = "a file written by torch.save"
+_SMALL = 256
+_load_small = lru_cache(maxsize=64)(load_pickle)  # chunks of one shape have the same pickle
 
 
 class _Member(NamedTuple):
@@ -50,7 +53,8 @@ class TorchFile:
             self._checksummed = self._members["data.pkl"].crc != 0
             if "byteorder" in self._members and self._members["byteorder"].size != len("little"):
                 raise ExportError(f"{file} is big-endian", "Save it again on a little-endian machine.")
-            self.value: Any = load_pickle(self.read("data.pkl"))[0]
+            pickled = self.read("data.pkl")
+            self.value: Any = (_load_small if len(pickled) < _SMALL else load_pickle)(pickled)[0]
 
     def read(self, name: str) -> bytes:
         member = self._members[name]

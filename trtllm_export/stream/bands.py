@@ -51,7 +51,7 @@ class _Buffers(threading.local):
         size = math.prod(shape) * DTYPES[dtype].size
         if use not in self._by_use or self._by_use[use].size < size:
             self._by_use[use] = np.empty(size, np.uint8)
-        return self._by_use[use][:size].view(bits_of(dtype)).reshape(shape)
+        return np.ndarray(shape, bits_of(dtype), self._by_use[use].data)
 
 
 _buffers = _Buffers()

@@ -43,21 +43,11 @@ class Scatter(NamedTuple):
     tensor: StoredTensor
     rows: range
     routes: list[Route]
+    units: tuple[Locator, ...]  # the storages that it reads a share of, which can be verified only after it
 
     @property
-    def files(self) -> set[int]:
-        return {route.file for route in self.routes}
-
-    @property
-    def units(self) -> set[Locator]:
-        """The storages that it reads a share of, whose checksums can be verified only after it."""
-        tiles = (tile for strip in self.tensor.strips if overlap(strip.rows, self.rows) for tile in strip.tiles)
-        wanted = {(overlap(route.part.rows, self.rows), route.part.columns) for route in self.routes}
-        return {
-            tile.chunk.source.unit
-            for tile in tiles
-            if any(overlap(tile.rows, rows) and overlap(tile.columns, columns) for rows, columns in wanted)
-        }
+    def files(self) -> frozenset[int]:
+        return frozenset(route.file for route in self.routes)
 
     def run(self, descriptors: Sequence[int]) -> Outcome:
         written: dict[Route, list[Span]] = {route: [] for route in self.routes}
@@ -84,12 +74,12 @@ class Assembly(NamedTuple):
     rows: range
 
     @property
-    def files(self) -> set[int]:
-        return {self.file}
+    def files(self) -> frozenset[int]:
+        return frozenset([self.file])
 
     @property
-    def units(self) -> set[Locator]:
-        return set()  # it verifies its own
+    def units(self) -> tuple[Locator, ...]:
+        return ()  # it verifies its own
 
     def run(self, descriptors: Sequence[int]) -> Outcome:
         block = read_planned_bits(self.tensor, self.rows)
@@ -126,4 +116,12 @@ def divide(files: Sequence[WeightFile]) -> Iterator[Job]:
         height = item.matrix_shape[0]
         for rows in cut(range(height), max(1, JOB_BYTES * height // item.size)):
             if wanted := [route for route in routes[item] if overlap(route.part.rows, rows)]:
-                yield Scatter(item, rows, wanted)
+                yield Scatter(item, rows, wanted, _units(item, rows, wanted))
+        del routes[item]
+
+
+def _units(tensor: StoredTensor, rows: range, routes: list[Route]) -> tuple[Locator, ...]:
+    tiles = (tile for strip in tensor.strips if overlap(strip.rows, rows) for tile in strip.tiles)
+    wanted = {(overlap(route.part.rows, rows), route.part.columns) for route in routes}
+    needed = (tile for tile in tiles if any(overlap(tile.rows, r) and overlap(tile.columns, c) for r, c in wanted))
+    return tuple({tile.chunk.source.unit for tile in needed})

@@ -49,15 +49,17 @@ class _Ledger:
         self.written: dict[int, list[Span]] = defaultdict(list)
         self._spans: dict[Storage, list[Span]] = defaultdict(list)
         self._readers: Counter[Locator] = Counter()  # jobs to come, by unit
-        self._fed: dict[Locator, set[int]] = defaultdict(set)
+        self._fed: dict[Locator, frozenset[int]] = {}  # the files that each unit goes into
         self._waiting: Counter[int] = Counter()  # jobs and units to come, by file
+        alike: dict[frozenset[int], frozenset[int]] = {}
         for job in jobs:
-            files = job.files
+            files = alike.setdefault(job.files, job.files)
             self._waiting.update(files)
             for unit in job.units:
                 self._readers[unit] += 1
-                self._waiting.update(files - self._fed[unit])
-                self._fed[unit] |= files
+                fed = self._fed.get(unit)
+                self._waiting.update(files - fed if fed else files)
+                self._fed[unit] = files | fed if fed else files
 
     def idle(self, files: int) -> list[int]:
         return [file for file in range(files) if not self._waiting[file]]
@@ -77,6 +79,7 @@ class _Ledger:
                 storage = unit.locate().storage
                 verify_storage(storage, job.tensor.name, self._spans.pop(storage, ()))
                 released += self._fed.pop(unit)
+                del self._readers[unit]
         self._waiting.subtract(released)
         return [file for file in sorted(set(released)) if not self._waiting[file]]
 
