@@ -1,6 +1,5 @@
 """Time whole processes against each other. A child's peak memory starts from ours, so this side imports little."""
 
-import mmap
 import os
 import shutil
 import statistics
@@ -52,28 +51,14 @@ def evict(*paths):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def touch_memory(size):
-    """A virtual machine hands idle memory back to its host, and whichever command uses it next pays to fetch it."""
-    script = "import mmap, sys; mmap.mmap(-1, int(sys.argv[1]), mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
-    subprocess.run([sys.executable, "-c", script, str(size)], check=True)
-
-
-def size_of(path):
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-
-
 def alternate(commands, rounds, out, cold=()):
     """One round to warm up, then `rounds` in which the commands take turns. `out` is deleted after each."""
     runs = [Run(command) for command in commands]
     os.sync()  # or the writing back of the inputs competes with the first rounds
-    written = 0
     for number in range(rounds + 1):
         for run in runs:
             evict(*cold)
-            if written and not cold:
-                touch_memory(min(written * 5 // 4, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE * 9 // 10))
             run.once()
-            written = max(written, size_of(out))
             remove(out)
             if not number:
                 run.seconds.clear()

@@ -6,7 +6,7 @@ import os
 
 from trtllm_export.storage.reading import Array
 
-_LONGEST_WRITE = 1 << 20  # for a longer one the page cache takes huge pages, which a virtual machine is slow to supply
+_LONGEST_WRITE = 1 << 19  # longer writes take larger runs of pages, which a virtual machine is slow to supply
 _fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate64", None)
 
 
