@@ -1,5 +1,7 @@
 """A tokenizer.json. It travels byte for byte unless the files around it say something that it lacks."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import msgspec
@@ -39,7 +41,7 @@ class _Outline(msgspec.Struct):
 class _Processor(msgspec.Struct):
     type: str
     single: list[dict[str, dict[str, str | int]]] = []
-    processors: list["_Processor"] = []
+    processors: list[_Processor] = []
     cls: tuple[str, int] | None = None
     sep: tuple[str, int] | None = None
 
