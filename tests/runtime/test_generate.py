@@ -190,6 +190,13 @@ def test_the_command_prints_a_line_for_each_prompt(model, tmp_path):
     assert printed[0]["text"] == complete(model).text
 
 
+@pytest.mark.parametrize("line", [{"text": PROMPT}, {"prompt": PROMPT, "text": "an earlier answer"}])
+def test_the_output_line_keeps_its_prompt(model, tmp_path, line):
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    printed = json.loads(run(model, "--input", tmp_path / "in.jsonl", "--max-new-tokens", 1).stdout)
+    assert (printed["prompt"], printed["text"]) == (PROMPT, complete(model, max_new_tokens=1).text)
+
+
 def test_a_bad_line_stops_the_run_before_any_output(model, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "fine"}\n\n{"input_ids": [999]}\n')
     result = run(model, "--input", tmp_path / "in.jsonl", "--batch-size", 1)

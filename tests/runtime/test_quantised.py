@@ -152,3 +152,17 @@ def test_packed_weights_are_refused(foreign):
     edit_tensor(folder, f"{LAYER}mlp.proj.weight", lambda weight: weight.T.to(torch.int8))
     with pytest.raises(ExportError, match="packed for one generation of GPU"):
         generate(folder, "Hello")
+
+
+@pytest.mark.parametrize(
+    ("format", "tensor", "factor", "part"),
+    [
+        ("trtllm", f"{LAYER}mlp.proj.weights_scaling_factor", torch.tensor([[1], [1], [1], [1.03]]), "expert 3 proj"),
+        ("hf", "model.layers.1.block_sparse_moe.experts.2.w3.weight_scale", 1.05, "expert 2 fc"),
+    ],
+)
+def test_one_experts_wrong_scale_fails(original, foreign, format, tensor, factor, part):
+    folder = foreign("mixtral", **FP8, format=format)
+    edit_tensor(folder, tensor, lambda scale: scale * factor)
+    layer = verify(folder, original("mixtral")).first_divergence
+    assert (layer.name, layer.worst.part) == ("layer 1", f"{part} weight scale")

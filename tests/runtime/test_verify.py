@@ -265,3 +265,12 @@ def test_without_torch_the_extra_is_named(original, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ExportError, match=r"verify needs torch(.|\n)*\[runtime\]"):
         verify(folder, folder)
+
+
+@pytest.mark.parametrize("expert", range(4))
+def test_an_expert_that_the_text_never_reaches_is_still_checked(original, foreign, tmp_path, expert):
+    folder = foreign("mixtral")
+    edit_tensor(folder, "transformer.layers.1.mlp.proj.weight", lambda w: w.index_fill(0, torch.tensor(expert), 0))
+    (tmp_path / "short.txt").write_text("a")
+    layer = verify(folder, original("mixtral"), text=tmp_path / "short.txt", tokens=2).first_divergence
+    assert layer.name == "layer 1"

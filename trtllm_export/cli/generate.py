@@ -41,8 +41,10 @@ def command(model: str, prompt: str | None, input_file: str | None, **options: A
         raise click.UsageError("--greedy contradicts --temperature.")
 
     def print_line(completion: Completion) -> None:
+        fields = completion.prompt.fields
+        renamed = {} if "prompt" in fields else {"text": "prompt"}  # the answer takes the name "text"
         line = {
-            **{"prompt" if key == "text" else key: value for key, value in completion.prompt.fields.items()},
+            **{renamed.get(key, key): value for key, value in fields.items()},
             "text": completion.text,
             "token_ids": completion.token_ids,
             "prompt_tokens": completion.prompt_tokens,

@@ -17,7 +17,7 @@ from trtllm_export.runtime.interface import Layer, Peaks, Probe, Stack
 from trtllm_export.runtime.metrics import LogitComparison, relative_error, row_errors
 from trtllm_export.runtime.results import LayerErrors, PartError, Verification
 from trtllm_export.runtime.rounding import WEIGHT_BITS
-from trtllm_export.runtime.scales import activation_scale_errors, weight_scale_errors
+from trtllm_export.runtime.scales import WEIGHT_SIZE_TOLERANCE, activation_scale_errors, weight_size_errors
 from trtllm_export.runtime.stored import row_blocks
 from trtllm_export.runtime.tolerances import FLOAT32_NOISE, Tolerances, shake, widened
 
@@ -128,8 +128,11 @@ class StackComparison:
             counted = {"MLP": self._clearly_routed(model, original, truth.outputs["MLP input norm"])}
             errors = {p: relative_error(forced.outputs[p], out, counted.get(p)) for p, out in truth.outputs.items()}
         fp8 = self.model.quantization.quant_algo == "FP8"
-        parts = [part for part in (weight_scale_errors(model, original) if fp8 else ()) if part.fails]
+        parts = weight_size_errors(model, original, "weight scale", WEIGHT_SIZE_TOLERANCE) if fp8 else []
         later = self._bias_errors(model, original, truth.outputs) + activation_scale_errors(forced.scaled)
+        if model.router is not None and not fp8:  # a short text leaves some experts unused
+            sizes = weight_size_errors(model, original, "weights", min(self.tolerances.mlp, WEIGHT_SIZE_TOLERANCE))
+            later += [part for part in sizes if part.part.startswith("expert")]
         parts += self._judged(errors, original, streams.original, truth.outputs) + later
 
         loss = None

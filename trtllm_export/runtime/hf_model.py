@@ -1,6 +1,8 @@
 """Models in Hugging Face form, run by transformers' own classes: a layer at a time, or whole."""
 
 import inspect
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -177,7 +179,17 @@ class _HfLayer:
         return [w for name, w in self.weights.items() if w is not self.router and not any(n in name for n in norms)]
 
     def weight_energy(self) -> dict[str, float]:
-        return {site: energy(weight for name, weight in self.sites if name == site) for site in dict(self.sites)}
+        groups: dict[str, list[Tensor]] = defaultdict(list)
+        for name, weight in self.weights.items():
+            if not (site := site_of(f".{name}")):
+                continue
+            if weight.ndim == 3:  # transformers 5 stacks the experts
+                for expert, matrix in enumerate(weight):
+                    groups[f"expert {expert} {site}"].append(matrix)
+            else:
+                numbered = re.search(r"experts\.(\d+)\.", name)
+                groups[f"expert {numbered[1]} {site}" if numbered else site].append(weight)
+        return {group: energy(weights) for group, weights in groups.items()}
 
 
 class HfRunner(_Skeleton):

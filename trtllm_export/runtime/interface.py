@@ -53,7 +53,7 @@ class Layer(Protocol):
         """The matrices and biases of attention and the MLP."""
 
     def weight_energy(self) -> dict[str, float]:
-        """The sum of squared weights behind each site: the same in any layout."""
+        """The sum of squared weights behind each site, and each expert's apart: the same in any layout."""
 
 
 class Stack(Protocol):

@@ -202,6 +202,15 @@ class Experts(Mlp):
                 total.index_add_(0, rows, output * weights[rows, choices, None])
         return total.view_as(hidden)
 
+    def weight_energy(self) -> dict[str, float]:
+        return {
+            f"expert {expert} {site}": energy(
+                share.weight[expert % self.held] for share in shares[expert // self.held :: self.ep]
+            )
+            for expert in range(self.spec.experts)
+            for site, shares in (("fc", self.fc), ("proj", self.proj))
+        }
+
 
 class ReferenceLayer:
     def __init__(self, stage: Stage, index: int, tables: list[Tensor] | None) -> None:

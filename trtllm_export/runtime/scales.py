@@ -18,13 +18,15 @@ FITTING_HEADROOM = (0.5, 64.0)  # what another text explains; whatever is lost t
 MOST_PROJ_HEADROOM = 512.0  # the inside of an MLP has rare outliers, which a short text may not meet
 
 
-def weight_scale_errors(model: Layer, original: Layer) -> list[PartError]:
+def weight_size_errors(model: Layer, original: Layer, what: str, tolerance: float) -> list[PartError]:
+    """The sites and experts whose weights have the wrong norm, whether or not a token reaches them."""
     expected = original.weight_energy()
-    return [
-        PartError(f"{site} weight scale", abs(math.sqrt(found / expected[site]) - 1), WEIGHT_SIZE_TOLERANCE)
+    errors = [
+        PartError(f"{site} {what}", abs(math.sqrt(found / expected[site]) - 1), tolerance)
         for site, found in model.weight_energy().items()
         if expected.get(site)
     ]
+    return [error for error in errors if error.fails]
 
 
 def activation_scale_errors(seen: dict[tuple[str, float], list[Tensor]]) -> list[PartError]:
