@@ -8,7 +8,7 @@ out=out/demo
 
 run() {
     printf '\n$ trtllm-export'
-    printf ' %q' "$@"
+    for word in "$@"; do [[ $word == *' '* ]] && printf ' "%s"' "$word" || printf ' %s' "$word"; done
     echo
     trtllm-export "$@"
 }

@@ -43,6 +43,8 @@ def main() -> None:
     # A scheduler's SIGTERM unwinds like Ctrl-C, so that scratch files go.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Importing makes many objects and no garbage, and exiting frees everything anyway.
     gc.set_threshold(100_000)
     try:
