@@ -1,7 +1,7 @@
 import json
 import os
-import shutil
 import shlex
+import shutil
 import signal
 import subprocess
 import time
