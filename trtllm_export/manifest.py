@@ -14,10 +14,10 @@ from isal.isal_zlib import crc32
 from trtllm_export import __version__, limits
 from trtllm_export.errors import ExportError
 from trtllm_export.options import ConvertOptions, PathArg, SourceOptions, TargetOptions, select
-from trtllm_export.storage.archive import GZIP_MAGIC, open_archive
+from trtllm_export.storage.archive import open_in_place
 from trtllm_export.storage.checksums import file_crc
 from trtllm_export.storage.documents import json_bytes, read_json
-from trtllm_export.storage.files import DiskFolder, File, Folder, path_parts
+from trtllm_export.storage.files import File, path_parts
 from trtllm_export.stream.staging import is_config
 
 if TYPE_CHECKING:
@@ -92,19 +92,9 @@ def record_of(data: bytes) -> FileRecord:
     return FileRecord(len(data), f"{crc32(data):08x}")
 
 
-def _root(export: PathArg) -> Folder | None:
-    path = Path(export)
-    if path.is_dir():
-        return DiskFolder(path)
-    try:
-        return open_archive(File.at(path)) if path.is_file() and File.at(path).peek(2) != GZIP_MAGIC else None
-    except ExportError:
-        return None
-
-
 def read_manifest(export: PathArg) -> Manifest | None:
     """Of an export's folder or .nemo archive. None if it is not an export of ours."""
-    root = _root(export)
+    root = open_in_place(Path(export))
     if root is None or (file := root.file(MANIFEST_NAME)) is None:
         return None
     fields = read_json(file, limits.CONFIG_BYTES)
@@ -143,6 +133,6 @@ def matches(path: Path, record: FileRecord | None) -> bool:
 
 def check_files(export: PathArg, manifest: Manifest) -> list[str]:
     """A sentence for each file that is not as it was written."""
-    root = _root(export)
+    root = open_in_place(Path(export))
     found = ((path, _differs(root.file(path) if root else None, record)) for path, record in manifest.files.items())
     return [f"{path} {problem}" for path, problem in found if problem]

@@ -14,7 +14,7 @@ from trtllm_export.options import PathArg
 from trtllm_export.pipeline import export
 from trtllm_export.runtime.codec import Codec, TextStream
 from trtllm_export.sources.tokenizers import open_tokenizer
-from trtllm_export.sources.tokenizers.generation import as_list
+from trtllm_export.storage.documents import as_list
 
 ENGINE_FOLDER = "trtllm_engine"
 OLD_LENGTH = 256  # of a prompt, and of the output

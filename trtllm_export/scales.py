@@ -6,16 +6,15 @@ from collections import defaultdict
 import numpy as np
 
 from trtllm_export.dtypes import FP8_MAX
-from trtllm_export.errors import ExportError
 from trtllm_export.options import ConvertOptions
 from trtllm_export.plan.views import View, stack
-from trtllm_export.runtime.calibration import calibration_texts, measure_activations
+from trtllm_export.runtime.calibration import calibration_texts, measure_activations, require_tokenizer
 from trtllm_export.sources.checkpoint import Checkpoint
 from trtllm_export.sources.fp8_state import Linear, StoredScales, read_stored_scales
 from trtllm_export.stream.bands import FP8_SLACK
 from trtllm_export.stream.memory import largest_in
 from trtllm_export.stream.writer import in_order
-from trtllm_export.targets.quantization import Scales
+from trtllm_export.targets.quantization import Scales, linear_of
 
 _SMALLEST = 2.0**-40  # of a tensor of zeros, for which any scale is right
 
@@ -33,8 +32,8 @@ class ScaleFinder:
         self.stored: dict[Linear, StoredScales] = stored if stored.keys() >= self.linears.keys() else {}
         calibrates = (self.fp8 and not self.stored) or options.get("kv_cache")
         self.texts = calibration_texts(options.get("calibration")) if calibrates else None
-        if calibrates and checkpoint.tokenizer is None:
-            raise ExportError(f"{checkpoint} cannot be calibrated without a tokenizer", "Pass one with --tokenizer.")
+        if calibrates:
+            require_tokenizer(checkpoint)
         self._activations: dict[tuple[int, str], float] = {}
 
     def find(self, trust_stored: bool) -> Scales:
@@ -82,9 +81,9 @@ def _linears(checkpoint: Checkpoint) -> dict[Linear, View]:
     """The weights that share each scale."""
     model = checkpoint.last_stack
     views: dict[Linear, list[View]] = defaultdict(list)
-    for (role, parameter, layer, expert), view in model.views.items():
-        if (site := model.architecture.roles[role].site) and parameter == "weight" and layer is not None:
-            views[layer, site, expert].append(view)
+    for slot, view in model.views.items():
+        if linear := linear_of(slot, model):
+            views[linear].append(view)
     return {linear: stack(shared) for linear, shared in views.items()}
 
 

@@ -10,7 +10,7 @@ from tests.runtime.models import CPU, edit_json, edit_tensor, edit_tensors, laye
 from tests.support import SAMPLES
 from trtllm_export import ExportError, convert
 from trtllm_export.runtime.forms import open_model
-from trtllm_export.runtime.timing import load_timer
+from trtllm_export.runtime.timing import Timer
 from trtllm_export.runtime.trtllm_config import read_graph
 
 IDS = torch.randint(3, 384, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -144,7 +144,7 @@ def test_an_embedding_may_be_split_by_columns(foreign, exported):
 
 
 def test_the_timer_gives_one_time_for_each_step(exported):
-    timer = load_timer(exported("llama"), "cpu")
+    timer = Timer(exported("llama"), "cpu")
     config = json.loads((exported("llama") / "config.json").read_text())
     assert (timer.vocab, timer.context) == (config["vocab_size"], config["max_position_embeddings"])
     times = timer.token_times([[5, 6, 7], [8, 9, 10]], 4)

@@ -64,10 +64,10 @@ class ReferenceMeter:
     largest_batch: int | None = None
 
     def __init__(self, model: PathArg, device: str) -> None:
-        from trtllm_export.runtime.timing import load_timer
+        from trtllm_export.runtime.timing import Timer
 
         self.memory = MemoryWatch() if device.startswith("cuda") else None
-        self.timer = load_timer(model, device)
+        self.timer = Timer(model, device)
         self.vocab, self.context = self.timer.vocab, self.timer.context
         self.runtime = "reference runtime (torch, not TensorRT-LLM)"
         self.hardware = visible_gpus()[0].name if self.memory else f"{os.cpu_count()} {platform.machine()} cores"

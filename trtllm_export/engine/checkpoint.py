@@ -7,9 +7,9 @@ from typing import Any, Literal
 from trtllm_export.engine.config import STACKS, ModelConfig, typed
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
-from trtllm_export.storage.archive import GZIP_MAGIC, open_archive
+from trtllm_export.storage.archive import open_archive, open_in_place
 from trtllm_export.storage.documents import read_json
-from trtllm_export.storage.files import DiskFolder, File, Folder
+from trtllm_export.storage.files import File, Folder
 
 # Where this toolkit, NeMo 2 and NeMo 1 leave the tokenizer.
 TOKENIZER_FOLDERS = ("tokenizer", "huggingface_tokenizer", "nemo_context")
@@ -97,7 +97,7 @@ def main_part(parts: dict[str, Part]) -> Part:
 def open_trtllm_checkpoint(path: PathArg) -> TrtllmCheckpoint | None:
     """None for anything else, such as a NeMo checkpoint, a Hugging Face folder, an engine or a hub name."""
     path = Path(path).expanduser()
-    root = _open_root(path)
+    root = open_archive(File.at(path)) if path.suffix == ".qnemo" and path.is_file() else open_in_place(path)
     if root is None:
         return None
     if all(root.file(f"{stack}/config.json") for stack in STACKS):
@@ -117,22 +117,6 @@ def open_trtllm_checkpoint(path: PathArg) -> TrtllmCheckpoint | None:
     if len({len(part.rank_bytes) for part in parts.values()}) > 1:
         raise ExportError(f"{path} has an encoder and a decoder that are split differently", "Convert it again.")
     return TrtllmCheckpoint(path, root, parts)
-
-
-def _open_root(path: Path) -> Folder | None:
-    if path.is_dir():
-        return DiskFolder(path)
-    if not path.is_file():
-        return None
-    file = File.at(path)
-    if path.suffix == ".qnemo":
-        return open_archive(file)
-    if file.peek(2) == GZIP_MAGIC:
-        return None  # ModelOpt does not compress, and a look inside would cost a whole expansion
-    try:
-        return open_archive(file)
-    except ExportError:
-        return None  # the reader of NeMo sources says what is wrong with it
 
 
 def _rank_files(root: Folder, part: str, model: ModelConfig) -> list[File]:

@@ -10,6 +10,7 @@ from trtllm_export.spec import Size
 
 Fields = TypeVar("Fields")
 STACKS = ("encoder", "decoder")  # T5's two folders, in checkpoints and engines alike
+WEIGHT_BITS = {"W8A16": 8, "W4A16": 4}  # of the weight-only algorithms
 
 
 class Mapping(Struct):
@@ -18,7 +19,7 @@ class Mapping(Struct):
     world_size: Size = 1
 
 
-class Quantization(Struct):
+class Quantization(Struct, frozen=True):
     quant_algo: str | None = None
     kv_cache_quant_algo: str | None = None
     exclude_modules: list[str] | None = None

@@ -3,7 +3,7 @@
 import math
 
 from trtllm_export.engine.checkpoint import Part, main_part
-from trtllm_export.engine.config import ModelConfig
+from trtllm_export.engine.config import WEIGHT_BITS, ModelConfig
 from trtllm_export.engine.flags import Settings
 from trtllm_export.engine.gpus import Gpu
 from trtllm_export.engine.toolchain import release
@@ -13,7 +13,6 @@ USABLE_SHARE = 0.9  # the rest is for activations and CUDA itself
 FIRST_RELEASE = {"Qwen3ForCausalLM": "1.0", "Qwen3MoeForCausalLM": "1.1"}
 OLDEST_GPU = (8, 0)  # on older ones a build fails in fused attention, or its engine fails at the first token
 FIRST_CAPABILITY = {"FP8": "8.9", "W4A8": "8.9", "NVFP4": "10.0"}
-PACKED_BITS = {"W8A16": 8, "W4A16": 4}
 
 
 def check_release(label: object, model: ModelConfig, version: str) -> None:
@@ -89,7 +88,7 @@ def weight_bytes(part: Part, tp: int) -> float:
     table = model.vocab_size * model.hidden_size * (4 if model.dtype == "float32" else 2)
     copied = 0 if model.use_parallel_embedding else min(table, stored)
     split = float(stored - copied)
-    if not model.from_modelopt and (bits := PACKED_BITS.get(model.quantization.quant_algo or "")):
+    if not model.from_modelopt and (bits := WEIGHT_BITS.get(model.quantization.quant_algo or "")):
         tables = min(split, (2 * table - copied) / stored_tp)
         split = tables + (split - tables) * bits / 16  # the files stay 16-bit until the build packs the layers
     return copied + split * stored_tp / tp
@@ -106,7 +105,7 @@ def _cache_bytes(model: ModelConfig, tp: int, settings: Settings, *, cross_atten
 
 def _can_split(parts: dict[str, Part], tp: int) -> bool:
     def divides(model: ModelConfig) -> bool:
-        unit = tp * (64 if model.quantization.quant_algo in PACKED_BITS else 1)
+        unit = tp * (64 if model.quantization.quant_algo in WEIGHT_BITS else 1)
         return not (
             model.num_attention_heads % tp
             or (model.intermediate_size or 4 * model.hidden_size) % unit

@@ -7,6 +7,7 @@ from trtllm_export.errors import ExportError
 from trtllm_export.plan.schema import Architecture, Facts, Layout, Role
 from trtllm_export.plan.views import View, fuse, unfuse
 from trtllm_export.spec import ModelSpec
+from trtllm_export.storage.documents import as_list
 from trtllm_export.storage.tensors import Shape
 
 FORMATS = ("mcore", "legacy", "hf", "trtllm")
@@ -27,10 +28,6 @@ class Entry(NamedTuple):
     name: str
     slots: list[Slot]
     layout: Layout
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def allowed_values(fact: Any) -> list[Any]:

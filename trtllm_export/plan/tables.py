@@ -10,8 +10,8 @@ from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import PathArg
 from trtllm_export.plan.config_values import SPEC_NAMES, reference
 from trtllm_export.plan.schema import Architecture, Role
-from trtllm_export.plan.slots import FORMATS, as_list
-from trtllm_export.storage.documents import read_yaml
+from trtllm_export.plan.slots import FORMATS
+from trtllm_export.storage.documents import as_list, read_yaml
 from trtllm_export.storage.files import File
 
 # Where several architectures fit a model equally well, the first family wins.

@@ -13,6 +13,7 @@ from trtllm_export.runtime.prompts import read_texts, shipped_texts
 
 if TYPE_CHECKING:
     from trtllm_export.sources.checkpoint import Checkpoint
+    from trtllm_export.sources.tokenizers import Tokenizer
 
 MOST_CHARACTERS = 16_000_000
 _SEQUENCE = 512  # tokens
@@ -31,6 +32,12 @@ def calibration_texts(path: PathArg | None) -> list[str]:
     return texts
 
 
+def require_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.tokenizer is None:
+        raise ExportError(f"{checkpoint} cannot be calibrated without a tokenizer", "Pass one with --tokenizer.")
+    return checkpoint.tokenizer
+
+
 def measure_activations(
     checkpoint: Checkpoint, texts: Sequence[str], device: str = "cpu"
 ) -> dict[tuple[int, str], float]:
@@ -47,12 +54,11 @@ def measure_activations(
     from trtllm_export.targets.planning import plan_export
 
     label, spec = str(checkpoint), checkpoint.spec
-    if checkpoint.tokenizer is None:
-        raise ExportError(f"{label} cannot be calibrated without a tokenizer", "Pass one with --tokenizer.")
+    tokenizer = require_tokenizer(checkpoint)
     if spec.stack != "causal":
         raise ExportError(f"{label} cannot be calibrated", "Only decoder-only models can.")
     stack = TrtllmForm.of_plan(plan_export(checkpoint, format="trtllm"), label).stacks(find_device(device))[""]
-    sequences = list(_sequences(Codec(checkpoint.tokenizer, label), texts, min(spec.context, _SEQUENCE), spec.vocab))
+    sequences = list(_sequences(Codec(tokenizer, label), texts, min(spec.context, _SEQUENCE), spec.vocab))
     if not sequences:
         raise ExportError("the calibration text has no tokens", "Give --calibration a file of ordinary text.")
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from trtllm_export.engine.config import WEIGHT_BITS
 from trtllm_export.runtime.interface import Layer, Peaks, Probe, Stack
 from trtllm_export.runtime.metrics import LogitComparison, relative_error, row_errors
 from trtllm_export.runtime.results import LayerErrors, PartError, Verification
-from trtllm_export.runtime.rounding import WEIGHT_BITS
 from trtllm_export.runtime.scales import WEIGHT_SIZE_TOLERANCE, activation_scale_errors, weight_size_errors
 from trtllm_export.runtime.stored import row_blocks
 from trtllm_export.runtime.tolerances import FLOAT32_NOISE, Tolerances, shake, widened

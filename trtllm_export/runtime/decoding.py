@@ -22,7 +22,7 @@ from trtllm_export.runtime.prompts import Prompt
 from trtllm_export.runtime.sampling import Sampling
 from trtllm_export.runtime.stored import find_device
 from trtllm_export.sources.tokenizers import Tokenizer
-from trtllm_export.sources.tokenizers.generation import as_list
+from trtllm_export.storage.documents import as_list
 
 
 @dataclass

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trtllm_export.engine.config import WEIGHT_BITS
 from trtllm_export.errors import ExportError
-from trtllm_export.runtime.rounding import WEIGHT_BITS, from_fp8, round_to_integers
+from trtllm_export.runtime.rounding import from_fp8, round_to_integers
 from trtllm_export.runtime.stored import FP8, Stored, Tensors, Unloadable
 from trtllm_export.runtime.trtllm_config import Graph
 

@@ -6,7 +6,6 @@ from torch import Tensor
 from trtllm_export.runtime.stored import FP8
 
 FP8_MAX = torch.finfo(FP8).max
-WEIGHT_BITS = {"W8A16": 8, "W4A16": 4}
 _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
 
 

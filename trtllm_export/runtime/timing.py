@@ -7,7 +7,7 @@ from trtllm_export.options import DtypeName, PathArg
 
 
 class Timer:
-    def __init__(self, model: PathArg, device: str, dtype: DtypeName | None) -> None:
+    def __init__(self, model: PathArg, device: str = "cpu", dtype: DtypeName | None = None) -> None:
         with needs_extra("runtime", "running a checkpoint"):
             from trtllm_export.runtime.forms import open_model
             from trtllm_export.runtime.stored import find_device
@@ -30,7 +30,3 @@ class Timer:
                 if len(times) >= new_tokens:
                     return times
                 logits = advance(tokens)
-
-
-def load_timer(model: PathArg, device: str = "cpu", dtype: DtypeName | None = None) -> Timer:
-    return Timer(model, device, dtype)

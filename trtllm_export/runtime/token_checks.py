@@ -7,7 +7,7 @@ from trtllm_export.errors import listing
 from trtllm_export.runtime.codec import Codec
 from trtllm_export.runtime.prompts import shipped_texts
 from trtllm_export.runtime.results import Verification
-from trtllm_export.sources.tokenizers.generation import as_list
+from trtllm_export.storage.documents import as_list
 
 SEQUENCE = 512  # tokens in a row, at most
 _AWKWARD = (

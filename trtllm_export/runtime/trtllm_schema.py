@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from trtllm_export.engine.config import Quantization as QuantizationKeys
 from trtllm_export.engine.config import RuntimeDefaults
 from trtllm_export.options import DtypeName
 from trtllm_export.spec import Count, Positive, Size
@@ -18,11 +19,7 @@ class Mapping(Struct, frozen=True):
     moe_ep_size: int = -1
 
 
-class Quantization(Struct, frozen=True):
-    quant_algo: str | None = None
-    kv_cache_quant_algo: str | None = None
-    exclude_modules: list[str] | None = None
-
+class Quantization(QuantizationKeys, frozen=True):
     def __str__(self) -> str:
         cache = self.kv_cache_quant_algo and f"{self.kv_cache_quant_algo} KV cache"
         return " with ".join(filter(None, [self.quant_algo, cache]))

@@ -14,7 +14,7 @@ from isal.igzip_lib import IsalError
 
 from trtllm_export import limits
 from trtllm_export.errors import ExportError, damaged, format_bytes
-from trtllm_export.storage.files import File, Folder, Spool, path_parts
+from trtllm_export.storage.files import DiskFolder, File, Folder, Spool, path_parts
 
 Tree = dict[str, "Tree | File"]
 GZIP_MAGIC = b"\x1f\x8b"
@@ -66,6 +66,18 @@ def open_archive(file: File, scratch: Path | None = None) -> ArchiveFolder:
         if linked := root.file(destination):
             _insert(root, parts, linked)
     return root
+
+
+def open_in_place(path: Path) -> Folder | None:
+    """A folder or a plain tar archive. None for anything else, since a look inside gzip costs a whole expansion."""
+    if path.is_dir():
+        return DiskFolder(path)
+    if not path.is_file() or (file := File.at(path)).peek(2) == GZIP_MAGIC:
+        return None
+    try:
+        return open_archive(file)
+    except ExportError:
+        return None  # the reader of sources says what is wrong with it
 
 
 def _insert(root: ArchiveFolder, parts: list[str], file: File) -> None:

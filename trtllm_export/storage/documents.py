@@ -88,5 +88,10 @@ def _mapping(value: Any, file: File) -> dict[str, Any]:
     return {str(key): item for key, item in value.items()}
 
 
+def as_list(value: Any) -> list[Any]:
+    """A field that may hold one value, several or none."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
 def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()

@@ -107,9 +107,8 @@ class BandReader(Reader):
         if part.update or not all(_fits(block.peak, arithmetic, dtype) for block in blocks):
             self._check(largest_magnitude(bits, source), part, dtype)  # the block's peak may lie outside this part
         if is_copy(source, dtype, arithmetic):
-            return bits, blocks[0].crc if len(blocks) == 1 and bits.shape == blocks[
-                0
-            ].bits.shape and not part.update else None
+            is_whole_block = len(blocks) == 1 and bits.shape == blocks[0].bits.shape and not part.update
+            return bits, blocks[0].crc if is_whole_block else None
         out = _buffers.take("cast", bits.shape, dtype)
         convert_bits(bits, source, dtype, arithmetic, out)
         return out, None
@@ -185,8 +184,7 @@ def assemble(view: View, dtype: str) -> Array:
                             (out.T, part.left, part.top) if part.transposed else (out, part.top, part.left)
                         )
                         top += rows.start - part.rows.start
-                        place[top : top + len(rows), left : left + len(part.columns)] = reader.render(
-                            band, part, rows, dtype
-                        )[0]
+                        block, _ = reader.render(band, part, rows, dtype)
+                        place[top : top + len(rows), left : left + len(part.columns)] = block
             reader.verify(tensor.name)
     return out

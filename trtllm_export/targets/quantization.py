@@ -9,7 +9,7 @@ from trtllm_export.dtypes import FP8
 from trtllm_export.errors import ExportError
 from trtllm_export.options import TargetOptions
 from trtllm_export.plan.plan import Plan, PlannedTensor
-from trtllm_export.plan.slots import Entry, entries
+from trtllm_export.plan.slots import Entry, Slot, entries
 from trtllm_export.plan.views import View
 from trtllm_export.sources.binding import Stack
 from trtllm_export.sources.checkpoint import Checkpoint
@@ -29,9 +29,9 @@ class Scales:
     notes: list[str] = field(default_factory=list)
 
 
-def linear_of(entry: Entry, model: Stack) -> Linear | None:
+def linear_of(slot: Slot, model: Stack) -> Linear | None:
     """The embedding, the head, routers, norms and biases stay as they are."""
-    role, parameter, layer, expert = entry.slots[0]
+    role, parameter, layer, expert = slot
     site = model.architecture.roles[role].site
     return (layer, site, expert) if site and parameter == "weight" and layer is not None else None
 
@@ -52,10 +52,10 @@ class Quantizer:
         return float(getattr(self._scales, kind)[key]) if self._scales else math.nan
 
     def dtype_of(self, entry: Entry, model: Stack, dtype: str) -> str:
-        return FP8 if self.fp8 and linear_of(entry, model) else dtype
+        return FP8 if self.fp8 and linear_of(entry.slots[0], model) else dtype
 
     def divide(self, view: View, entry: Entry, model: Stack) -> View:
-        linear = self.fp8 and linear_of(entry, model)
+        linear = self.fp8 and linear_of(entry.slots[0], model)
         return view.compute(divisor=self._scale("weights", linear)) if linear else view
 
     def trtllm_config(self) -> dict[str, Any]:
@@ -63,12 +63,12 @@ class Quantizer:
 
     def trtllm_scales(self, experts: list[Entry], model: Stack) -> dict[str, PlannedTensor]:
         """`experts` are the entries stacked in one tensor, or a dense linear's one."""
-        if not self.active or (linear := linear_of(experts[0], model)) is None:
+        if not self.active or (linear := linear_of(experts[0].slots[0], model)) is None:
             return {}
         (layer, site, expert), module = linear, experts[0].name.removesuffix("weight")
         tensors = {}
         if self.fp8:
-            weights = [self._scale("weights", linear_of(entry, model)) for entry in experts]
+            weights = [self._scale("weights", linear_of(entry.slots[0], model)) for entry in experts]
             tensors[f"{module}weights_scaling_factor"] = _constant(
                 (1,) if expert is None else (len(weights), 1), *weights
             )
@@ -91,7 +91,7 @@ class Quantizer:
         }
 
     def hf_scales(self, entry: Entry, model: Stack) -> dict[str, PlannedTensor]:
-        if not self.active or (linear := linear_of(entry, model)) is None:
+        if not self.active or (linear := linear_of(entry.slots[0], model)) is None:
             return {}
         scales = {}
         if self.fp8:

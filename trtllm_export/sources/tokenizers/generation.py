@@ -6,7 +6,7 @@ from typing import Any
 from trtllm_export import limits
 from trtllm_export.errors import ExportError
 from trtllm_export.sources.tokenizers.vocabulary import Json
-from trtllm_export.storage.documents import parse_json
+from trtllm_export.storage.documents import as_list, parse_json
 from trtllm_export.storage.files import File, Folder
 
 ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -55,10 +55,6 @@ def within(generation: Mapping[str, Any], size: int) -> Json:
     for field in ID_FIELDS:
         kept = _with_ids(kept, field, [number for number in as_list(kept.get(field)) if 0 <= number < size])
     return kept
-
-
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def _with_ids(generation: Json, field: str, ids: list[int]) -> Json:
