@@ -129,4 +129,4 @@ decoder:
       position_embedding_type: $trtllm_positions
       rotary_base: $rope_base
       rotary_scaling: $trtllm_rope_scaling
-      runtime_defaults: $trtllm_windows
+      max_attention_window: $trtllm_windows

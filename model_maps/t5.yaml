@@ -39,7 +39,7 @@ t5_encoder:
       has_mlp_bias: $mlp_bias
       rotary_base: $drop
       rotary_scaling: $drop
-      runtime_defaults: $drop
+      max_attention_window: $drop
 
 t5_decoder:
   extends: t5_encoder

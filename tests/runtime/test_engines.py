@@ -38,7 +38,7 @@ def test_a_right_engine_passes_and_a_wrong_one_fails(original, foreign, tmp_path
 
 def test_an_engine_without_its_window_fails(original, foreign, tmp_path):
     checkpoint = foreign("long_window")
-    edit_json(checkpoint / "config.json", runtime_defaults=None)
+    edit_json(checkpoint / "config.json", max_attention_window=None)
     result = verify(build(checkpoint, tmp_path / "engine").path, original("long_window"), tokens=8)
     assert result.failures[0].startswith("sliding window")
 

@@ -133,7 +133,7 @@ def test_qwen_vocab_and_merges_follow_qwens_class(tmp_path):
     tokenizer, native = open_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     loaded = tokenizer.load()
     assert "bos_token_id" not in tokenizer.generation
-    assert not tokenizer.notes_beside("qwen2")
+    assert not tokenizer.is_overruled_by("qwen2")
 
     @given(texts("<|endoftext|>"))
     def compare(text):
@@ -164,5 +164,5 @@ def test_transformers_loads_the_files_unchanged(tmp_path, kind, model_type):
 
 def test_a_foreign_tokenizer_beside_qwen2_is_pointed_out(tmp_path):
     tokenizer = converted(tmp_path, sentencepiece_model())
-    assert "PreTrainedTokenizerFast" in tokenizer.notes_beside("qwen2")[0]
-    assert not tokenizer.notes_beside("llama")
+    assert tokenizer.is_overruled_by("qwen2")
+    assert not tokenizer.is_overruled_by("llama")

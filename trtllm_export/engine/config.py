@@ -54,7 +54,8 @@ class ModelConfig(Struct):
     producer: dict[str, Any] | None = None
     mapping: Mapping = field(default_factory=Mapping)
     quantization: Quantization = field(default_factory=Quantization)
-    runtime_defaults: RuntimeDefaults | None = None
+    max_attention_window: list[Size] | None = None
+    runtime_defaults: RuntimeDefaults | None = None  # where 0.1.0 and some of upstream's converters put the windows
 
     @property
     def kv_heads(self) -> int:
@@ -71,7 +72,7 @@ class ModelConfig(Struct):
     @property
     def windows(self) -> list[int] | None:
         """Tokens that each layer sees; the list repeats over the layers."""
-        return self.runtime_defaults.max_attention_window if self.runtime_defaults else None
+        return self.max_attention_window or (self.runtime_defaults or RuntimeDefaults()).max_attention_window
 
     @property
     def from_modelopt(self) -> bool:

@@ -73,9 +73,9 @@ def _read_layer_types(types: list[str] | None) -> dict[str, Any]:
     return {"global_every": types.index("full_attention") + 1} if types and mixed else {}
 
 
-def _runtime_defaults(spec: ModelSpec) -> dict[str, Any] | None:
+def _attention_windows(spec: ModelSpec) -> list[int] | None:
     windows = [spec.window_of(layer) or spec.context for layer in range(min(spec.global_every or 1, spec.layers))]
-    return {"max_attention_window": windows} if spec.window else None
+    return windows if spec.window else None
 
 
 def _moe(spec: ModelSpec) -> dict[str, int]:
@@ -116,7 +116,7 @@ _DERIVED = {
     "trtllm_gpt_activation": _named(_GPT_ACTIVATIONS, "activation", "gated"),
     "trtllm_positions": _named(_TRTLLM_POSITIONS, "positions"),
     "trtllm_rope_scaling": Value(("rope_scaling",), lambda spec: _write_rope_scaling(spec, "type")),
-    "trtllm_windows": Value(("window", "global_every"), _runtime_defaults),
+    "trtllm_windows": Value(("window", "global_every"), _attention_windows),
     "trtllm_moe": Value(("experts", "top_k", "renormalised"), _moe),
     "trtllm_norm_type": _named({"layer": 0, "rms": 1}, "norm"),
     "trtllm_mlp_type": _named({False: 0, True: 1}, "gated"),

@@ -66,6 +66,7 @@ def _load(path: Path, entries: dict[str, Any]) -> list[Architecture]:
         parent = str(entry.pop("extends", "decoder"))
         if parent not in entries:
             raise ExportError(where, f"It extends {parent}, which is not {listing(entries, most=40)}.")
+        _rename_windows_key(entry)
         entries[name] = _merge(entries[parent] | {"hints": []}, entry)
         try:
             architectures.append(msgspec.convert(entries[name] | {"name": name, "family": path.stem}, Architecture))
@@ -74,6 +75,19 @@ def _load(path: Path, entries: dict[str, Any]) -> list[Architecture]:
         if problems := _problems(architectures[-1]):
             raise ExportError(where, *problems)
     return architectures
+
+
+def _rename_windows_key(entry: dict[str, Any]) -> None:
+    """A table written for 0.1.0 may put the windows in runtime_defaults, on which trtllm-build fails."""
+    match entry:
+        case {"trtllm": {"config": {"runtime_defaults": {"max_attention_window": windows}} as config}}:
+            pass
+        case {"trtllm": {"config": {"runtime_defaults": windows} as config}}:
+            pass
+        case _:
+            return
+    del config["runtime_defaults"]
+    config["max_attention_window"] = windows
 
 
 def _merge(base: Any, changes: Any) -> Any:

@@ -35,7 +35,7 @@ def _tolerance(graph: Graph) -> float:
 
 def _graphs(engine: Engine) -> dict[str, Graph]:
     windows = engine.record.max_attention_window if engine.record else engine.model.windows
-    graph = read_graph(engine.config | {"runtime_defaults": {"max_attention_window": windows}}, engine.path)
+    graph = read_graph(engine.config | {"max_attention_window": windows}, engine.path)
     if not engine.encoder_limits:
         return {"": graph}
     file = File.at(engine.path / "encoder" / "config.json")

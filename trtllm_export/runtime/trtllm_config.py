@@ -131,7 +131,7 @@ class _GraphReader:
         ep = max(ep, 1) if spec.experts else 1
         expect(self.label, "mapping.world_size", mapping.world_size, [tp * pp])
         self._check_split(spec, tp, pp, ep)
-        windows = (c.runtime_defaults and c.runtime_defaults.max_attention_window) or None
+        windows = c.max_attention_window or (c.runtime_defaults and c.runtime_defaults.max_attention_window) or None
         sharded = tp > 1 if kind == "gemma" else c.use_parallel_embedding
         return Graph(
             spec=spec,

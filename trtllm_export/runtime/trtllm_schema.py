@@ -68,6 +68,7 @@ class Config(Struct):
     mapping: Mapping | None = None
     quantization: Quantization | None = None
     moe: _Experts | None = None
+    max_attention_window: list[Size] | None = None
     runtime_defaults: RuntimeDefaults | None = None
 
     attn_bias: bool | None = None

@@ -25,8 +25,6 @@ def plan_hf(plan: Plan, checkpoint: Checkpoint, quantizer: Quantizer) -> None:
         if quantizer.active:
             raise ExportError(f"{checkpoint} cannot be exported as hf in FP8", f"{lack}. Use --format trtllm.")
         plan.notes.append(f"{lack}. transformers loads this folder; for TensorRT-LLM, use --format trtllm and 1.2.")
-    if checkpoint.tokenizer:
-        plan.notes += checkpoint.tokenizer.notes_beside(config["model_type"])
     plan.documents |= {"config.json": dict(sorted(config.items()))} | quantizer.hf_documents(model)
     tensors: dict[str, PlannedTensor] = {}
     for entry, tensor in whole_tensors(model, "hf", plan.dtype, target.zero_centered):

@@ -74,14 +74,9 @@ class Tokenizer:
             notes.append("The tokenizer names no end token, so generation stops only at the length limit.")
         return notes
 
-    def notes_beside(self, model_type: str) -> list[str]:
-        """What to point out when the files share a folder with a config.json of this `model_type`."""
-        if model_type != "qwen2" or self.vocabulary.is_qwen:
-            return []
-        return [
-            "This is not Qwen2's tokenizer, but transformers 5's AutoTokenizer imposes Qwen2's rules on every qwen2 "
-            "model, which changes ids. Load it with PreTrainedTokenizerFast, or from a folder without config.json."
-        ]
+    def is_overruled_by(self, model_type: str) -> bool:
+        """Whether AutoTokenizer would impose other rules on these files beside a config.json of this `model_type`."""
+        return model_type == "qwen2" and not self.vocabulary.is_qwen
 
     def _unlisted_ends_of_turn(self) -> list[str]:
         if "eos_token_id" in within(self.defaults, self.size):

@@ -18,7 +18,7 @@ SAMPLING = {"top_k", "top_p", "temperature", "repetition_penalty", "random_seed"
 def _load(folder, windows=None):
     engine = json.loads((folder / "config.json").read_text())
     check_windows(windows, engine)
-    config = {**engine["pretrained_config"], "runtime_defaults": windows and {"max_attention_window": windows}}
+    config = {**engine["pretrained_config"], "max_attention_window": windows}
     files = [file_tensors(folder, f"rank{rank}.engine") for rank in range(config["mapping"]["world_size"])]
     return engine["build_config"], ReferenceStack(read_graph(config, folder), files, torch.device("cpu"))
 
