@@ -108,6 +108,7 @@ decoder:
       rope_theta: $rope_base
       rope_scaling: $hf_rope_scaling
       tie_word_embeddings: $tied
+    harmless: {attention_dropout: 0.0, initializer_range: 0.02, use_cache: true}
     defaults: {rms_norm_eps: 1.0e-6}
 
   trtllm:

@@ -93,6 +93,7 @@ starcoder2:
       rope_scaling: $hf_rope_scaling
       sliding_window: $window
       use_bias: $qkv_bias=out_bias=mlp_bias
+    harmless: {mlp_type: default, attention_dropout: 0.0, initializer_range: 0.02, use_cache: true}
     defaults: {tie_word_embeddings: true, use_bias: true, hidden_act: gelu_pytorch_tanh, num_key_value_heads: 2}
   trtllm:
     config: {architecture: Starcoder2ForCausalLM}

@@ -8,6 +8,7 @@ llama:
       model_type: llama
       attention_bias: $qkv_bias=out_bias
       mlp_bias: $mlp_bias
+    harmless: {pretraining_tp: 1}
     defaults: {max_position_embeddings: 2048}
   trtllm:
     config:

@@ -17,6 +17,7 @@ phi3:
       rope_scaling: null  # the class takes only LongRoPE
       partial_rotary_factor: $rope_share
       sliding_window: $window
+    harmless: {attention_bias: false, original_max_position_embeddings: $context, embd_pdrop: 0.0, resid_pdrop: 0.0}
     defaults: {rms_norm_eps: 1.0e-5, max_position_embeddings: 4096}
   trtllm:
     pipeline: "no"

@@ -7,6 +7,7 @@ qwen2:
       architectures: [Qwen2ForCausalLM]
       model_type: qwen2
       use_sliding_window: false
+    harmless: {sliding_window: null, max_window_layers: $layers, layer_types: $layer_types}
     defaults: {max_position_embeddings: 32768, num_key_value_heads: 32}
   trtllm:
     config:
@@ -43,6 +44,7 @@ qwen3_moe:
       norm_topk_prob: $renormalised
       decoder_sparse_step: 1
       mlp_only_layers: []
+    harmless: {intermediate_size: $ffn, layer_types: $drop, output_router_logits: false, router_aux_loss_coef: 0.001}
     defaults: {head_dim: $drop, num_key_value_heads: 4, num_experts_per_tok: 8, norm_topk_prob: false}
   trtllm:
     layouts: {mlp.fc.*: reversed}

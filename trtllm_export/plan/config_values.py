@@ -134,4 +134,5 @@ def reference(value: Any) -> Value | None:
 
 
 def write_config(target: Target, spec: ModelSpec) -> dict[str, Any]:
-    return {key: found.write(spec) if (found := reference(value)) else value for key, value in target.config.items()}
+    keys = target.harmless | target.config
+    return {key: found.write(spec) if (found := reference(value)) else value for key, value in keys.items()}

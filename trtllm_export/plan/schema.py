@@ -43,6 +43,7 @@ class Target(Naming, frozen=True, forbid_unknown_fields=True):
 
     config: dict[str, Any] = {}  # literals, and $names of what the spec supplies
     allows: Facts = {}  # what the format's class can compute without being told
+    harmless: dict[str, Any] = {}  # hf: keys that loaders expect, and that do not bear on the mathematics
     defaults: dict[str, Any] = {}  # hf: what transformers assumes for an absent key
     pytorch_backend: bool = False  # hf: TensorRT-LLM 1.3 has the class
     pipeline: Literal["yes", "untested", "even", "no"] = "yes"  # trtllm

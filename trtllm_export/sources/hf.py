@@ -35,6 +35,7 @@ def describe_hf(original: Fields, candidates: Sequence[Architecture]) -> Descrip
         raise ExportError(f"{fields.what} does not fit the {architecture.name} table", f"It has {found}.")
     if fields.get("layer_types", list[str], None) not in (None, layer_types(spec)):
         raise fields.unsupported("layer_types", "The windowed layers must repeat in the pattern of the model's class.")
+    fields.asked.update(target.harmless)
     fields.asked.add("sliding_window")  # where the class has none, layer_types or use_sliding_window would show it
     return Description(
         {"": spec},
