@@ -39,23 +39,15 @@ def file_crc(file: File, known: Iterable[Span] = ()) -> int:
 
 def _continue_crc(file: File, crc: int) -> int:
     buffer = memoryview(bytearray(min(_BLOCK, file.size)))
-    descriptor = os.open(file.path, os.O_RDONLY)
+    descriptor = file.open()
     try:
         for start in range(0, file.size, _BLOCK):
             block = buffer[: file.size - start]
-            read_exactly(descriptor, file, start, block)
+            file.read_into(descriptor, start, block)
             crc = crc32(block, crc)
     finally:
         os.close(descriptor)
     return crc
-
-
-def read_exactly(descriptor: int, file: File, start: int, buffer: memoryview) -> None:
-    while buffer:
-        count = os.preadv(descriptor, [buffer], file.offset + start)
-        if not count:
-            raise damaged(file, "It was truncated while being read")
-        buffer, start = buffer[count:], start + count
 
 
 def verify_storage(storage: Storage, name: str, known: Iterable[Span] = ()) -> None:

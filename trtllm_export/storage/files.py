@@ -4,14 +4,34 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from trtllm_export.errors import ExportError, damaged
 from trtllm_export.limits import check_limit
+from trtllm_export.storage.versions import Version, changed_while_read, watch
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def named(error: OSError, path: str | os.PathLike[str]) -> OSError:
+    """The system names no file in an error from a descriptor."""
+    if error.errno is not None and not isinstance(error.filename, str | bytes | os.PathLike):
+        error.filename = os.fspath(path)
+    return error
+
+
+@contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """A system error in the block that names no file is about `path`."""
+    try:
+        yield
+    except OSError as error:
+        named(error, path)
+        raise
 
 
 class Spool(NamedTuple):
@@ -30,6 +50,7 @@ class File:
     offset: int
     size: int
     spool: Spool | None = field(default=None, compare=False, repr=False)
+    version: Version | None = field(default=None, compare=False, repr=False)  # none for a spool, which is ours alone
 
     def __str__(self) -> str:
         return self.label
@@ -41,25 +62,58 @@ class File:
 
     @staticmethod
     def at(path: Path) -> File:
-        return File(str(path), os.path.abspath(path), 0, path.stat().st_size)
+        version = Version.of(path)
+        return File(str(path), os.path.abspath(path), 0, version.size, None, version)
+
+    def member(self, label: str, offset: int, size: int) -> File:
+        """Another range of the same real file."""
+        return File(label, self.path, offset, size, self.spool, self.version)
 
     def part(self, start: int, size: int) -> File:
         if start < 0 or size < 0 or start + size > self.size:
             self.refuse_lfs_pointer()
             raise damaged(self, f"It is truncated: bytes {start:,} to {start + size:,} are needed, of {self.size:,}")
-        return File(self.label, self.path, self.offset + start, size, self.spool)
+        return self.member(self.label, self.offset + start, size)
+
+    def watch(self) -> None:
+        if self.version:
+            watch(self.path, self.version)
+
+    def open(self) -> int:
+        """A descriptor for `read_into`, which the caller closes."""
+        self.watch()
+        try:
+            return os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError as error:
+            raise changed_while_read(self.path) from error
+
+    def read_into(self, descriptor: int, start: int, buffer: memoryview) -> None:
+        """Fill `buffer`, from the version of the file that was first seen."""
+        try:
+            while buffer and (count := os.preadv(descriptor, [buffer], self.offset + start)):
+                buffer, start = buffer[count:], start + count
+            self._check_read(descriptor, is_whole=not buffer)
+        except OSError as error:
+            raise named(error, self.origin) from None
 
     def peek(self, size: int) -> bytes:
         """Up to `size` bytes from the start."""
-        wanted = min(size, self.size)
-        descriptor = os.open(self.path, os.O_RDONLY)
+        wanted, descriptor = min(size, self.size), self.open()
         try:
             data = os.pread(descriptor, wanted, self.offset)
+            self._check_read(descriptor, is_whole=len(data) == wanted)
+        except OSError as error:
+            raise named(error, self.origin) from None
         finally:
             os.close(descriptor)
-        if len(data) < wanted:
-            raise damaged(self, "It was truncated while being read")
         return data
+
+    def _check_read(self, descriptor: int, is_whole: bool) -> None:
+        """After the read, since a write marks the file before it alters a byte."""
+        if self.version and Version.of(descriptor) != self.version:
+            raise changed_while_read(self.path)
+        if not is_whole:
+            raise damaged(self, "It was truncated while being read")
 
     def read(self, limit: int) -> bytes:
         """The whole file, which must not be larger than `limit`."""

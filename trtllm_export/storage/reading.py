@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from trtllm_export.dtypes import bits_of, numpy_dtype
-from trtllm_export.storage.checksums import read_exactly, verify_storage
+from trtllm_export.storage.checksums import verify_storage
 from trtllm_export.storage.files import File
 from trtllm_export.storage.tensors import Storage, StoredTensor, Tile
 
@@ -61,8 +61,8 @@ class Reader:
         if file.path not in self._descriptors:
             if len(self._descriptors) >= 64:  # zarr has a file for every chunk
                 self.__exit__()
-            self._descriptors[file.path] = os.open(file.path, os.O_RDONLY)
-        read_exactly(self._descriptors[file.path], file, start * out.itemsize, out.data.cast("B"))
+            self._descriptors[file.path] = file.open()
+        file.read_into(self._descriptors[file.path], start * out.itemsize, out.data.cast("B"))
 
 
 def read_tensor(tensor: StoredTensor) -> Array:

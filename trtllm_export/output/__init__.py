@@ -1,0 +1,1 @@
+"""Staging, resuming and recording what a command writes."""
