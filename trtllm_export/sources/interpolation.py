@@ -38,7 +38,7 @@ def resolve(root: dict[str, Any], at: Path = ()) -> Any:
             value = evaluate(match[1], path)
             if match[0] == text:
                 return value
-            if isinstance(value, dict | list) or len(text) > _LONGEST:
+            if isinstance(value, dict | list) or len(text) + len(str(value)) > _LONGEST:
                 break
             text = text[: match.start()] + str(value) + text[match.end() :]
         raise ValueError(text)

@@ -1,6 +1,5 @@
 """The config inside a Lightning training checkpoint: a pickled OmegaConf tree."""
 
-from itertools import count
 from typing import Any
 
 from trtllm_export import limits
@@ -37,12 +36,14 @@ def _content(node: Any) -> Any:
 
 
 def _plain(root: Any, file: File) -> Any:
-    counter = count()
+    values = 0
 
     def convert(node: Any, depth: int) -> Any:
+        nonlocal values
         limits.check_limit(file, depth, limits.CONFIG_DEPTH, "levels of nesting")
-        limits.check_limit(file, next(counter), limits.CONFIG_VALUES, "values in its config")
         value = _content(node)
+        values += limits.values_in_text(value) if isinstance(value, str) else 1
+        limits.check_limit(file, values, limits.CONFIG_VALUES, "values in its config")
         if isinstance(value, dict):
             return {key: convert(child, depth + 1) for key, child in value.items() if isinstance(key, str)}
         if isinstance(value, list | tuple):

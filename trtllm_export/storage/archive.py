@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import posixpath
 import shutil
-import tarfile
 import tempfile
+from collections.abc import Iterator
 from gzip import BadGzipFile
 from pathlib import Path
 
@@ -14,33 +14,29 @@ from isal.igzip_lib import IsalError
 
 from trtllm_export import limits
 from trtllm_export.errors import ExportError, damaged, format_bytes
-from trtllm_export.storage.files import DiskFolder, File, Folder, Spool, path_parts
+from trtllm_export.storage.files import DiskFolder, File, Folder, Spool, naming, path_parts
+from trtllm_export.storage.tar_headers import Member, read_members
 
-Tree = dict[str, "Tree | File"]
 GZIP_MAGIC = b"\x1f\x8b"
+
+Extent = tuple[int, int]  # the offset and size of a member's data
+Tree = dict[str, "Tree | Extent"]
 
 
 class ArchiveFolder(Folder):
-    def __init__(self, label: str, tree: Tree) -> None:
-        self.label = label
-        self.tree = tree
+    def __init__(self, label: str, archive: File, tree: Tree) -> None:
+        self.label, self.archive, self.tree = label, archive, tree
 
     def names(self) -> list[str]:
         return sorted(self.tree)
 
-    def _find(self, parts: list[str]) -> Tree | File | None:
-        node: Tree | File | None = self.tree
-        for part in parts:
-            node = node.get(part) if isinstance(node, dict) else None
-        return node
-
     def _file(self, parts: list[str]) -> File | None:
-        node = self._find(parts)
-        return node if isinstance(node, File) else None
+        node = _find(self.tree, parts)
+        return self.archive.member("/".join([self.label, *parts]), *node) if isinstance(node, tuple) else None
 
     def _folder(self, parts: list[str]) -> Folder | None:
-        node = self._find(parts)
-        return ArchiveFolder("/".join([self.label, *parts]), node) if isinstance(node, dict) else None
+        node = _find(self.tree, parts)
+        return ArchiveFolder("/".join([self.label, *parts]), self.archive, node) if isinstance(node, dict) else None
 
 
 def open_archive(file: File, scratch: Path | None = None) -> ArchiveFolder:
@@ -48,24 +44,24 @@ def open_archive(file: File, scratch: Path | None = None) -> ArchiveFolder:
     file.refuse_lfs_pointer()
     if file.peek(2) == GZIP_MAGIC:
         file = _expand(file, scratch)
-    root = ArchiveFolder(file.label, {})
+    index = _Index(file)
     links = []
     for member in _members(file):
         parts = path_parts(member.name)
         if not parts:
             continue
-        label = "/".join([file.label, *parts])
-        if member.issparse():
+        if member.kind == "sparse file":
+            label = "/".join([file.label, *parts])
             raise ExportError(f"{label} is stored as a sparse file", "Unpack the archive and pass the folder.")
-        if member.isfile():
-            _insert(root, parts, File(label, file.path, member.offset_data, member.size, file.spool))
-        elif member.islnk() or member.issym():
-            beside = posixpath.dirname(member.name) if member.issym() else ""
-            links.append((parts, posixpath.normpath(posixpath.join(beside, member.linkname))))
-    for parts, destination in links:
-        if linked := root.file(destination):
-            _insert(root, parts, linked)
-    return root
+        if member.kind == "file":
+            index.insert(parts, (member.offset, member.size))
+        elif member.kind != "other":
+            beside = posixpath.dirname(member.name) if member.kind == "symbolic link" else ""
+            links.append((member.name, posixpath.normpath(posixpath.join(beside, member.link))))
+    for name, destination in links:
+        if isinstance(linked := _find(index.root, path_parts(destination) or []), tuple):
+            index.insert(path_parts(name) or [], linked)
+    return ArchiveFolder(file.label, file, index.root)
 
 
 def open_in_place(path: Path) -> Folder | None:
@@ -80,42 +76,52 @@ def open_in_place(path: Path) -> Folder | None:
         return None  # the reader of sources says what is wrong with it
 
 
-def _insert(root: ArchiveFolder, parts: list[str], file: File) -> None:
-    tree = root.tree
-    for part in parts[:-1]:
-        child = tree.setdefault(part, {})
-        if isinstance(child, File):
-            raise damaged(root, f"{child} is both a file and a folder")
-        tree = child
-    tree[parts[-1]] = file
+def _find(root: Tree, parts: list[str]) -> Tree | Extent | None:
+    node: Tree | Extent | None = root
+    for part in parts:
+        node = node.get(part) if isinstance(node, dict) else None
+    return node
 
 
-def _members(file: File) -> list[tarfile.TarInfo]:
-    members: list[tarfile.TarInfo] = []
-    with open(file.path, "rb") as stream:
-        stream.seek(0)
+class _Index:
+    """The tree of an archive's files, as it grows. One member's name can imply many folders, so they are counted."""
+
+    def __init__(self, archive: File) -> None:
+        self.archive, self.folders = archive, 0
+        self.root: Tree = {}
+
+    def insert(self, parts: list[str], extent: Extent) -> None:
+        tree = self.root
+        for part in parts[:-1]:
+            if (child := tree.get(part)) is None:
+                child = tree[part] = {}
+                self.folders += 1
+                limits.check_limit(self.archive, self.folders, limits.ARCHIVE_MEMBERS, "folders")
+            if isinstance(child, tuple):
+                raise damaged(self.archive, f"{part} is both a file and a folder")
+            tree = child
+        tree[parts[-1]] = extent
+
+
+def _members(file: File) -> Iterator[Member]:
+    member, characters = None, 0
+    with naming(file.origin), open(file.open(), "rb", buffering=0) as stream:
         try:
-            archive = tarfile.TarFile(fileobj=stream)
-            while (member := archive.next()) is not None:
-                members.append(member)
-                limits.check_limit(file, len(members), limits.ARCHIVE_MEMBERS, "members")
-                if member.size < 0 or archive.offset < member.offset_data:
-                    raise tarfile.ReadError("a negative size")
-                if member.isfile() and not member.issparse():
-                    file.part(member.offset_data, member.size)
-        except (tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError) as error:
-            if members:
-                raise damaged(file, f"It is truncated or corrupt after {members[-1].name} ({error})") from error
+            for count, member in enumerate(read_members(stream.fileno()), 1):
+                characters += len(member.name) + len(member.link)
+                limits.check_limit(file, count, limits.ARCHIVE_MEMBERS, "members")
+                limits.check_limit(file, characters, limits.ARCHIVE_NAME_CHARACTERS, "characters in members' names")
+                if member.offset + member.size > file.size:
+                    file.part(member.offset, member.size)  # refuses
+                yield member
+        except ValueError as error:
+            if member:
+                raise damaged(file, f"It is truncated or corrupt after {member.name[:200]}: {error}") from error
             raise ExportError(
                 f"{file} is not a NeMo checkpoint",
                 f"Expected a tar archive, but its {file.size:,} bytes begin with {file.peek(16)!r}.",
                 "Pass a .nemo file, a Lightning .ckpt file or a checkpoint folder.",
             ) from error
-        # tarfile takes a cut or garbled header for the end of the archive, which is really a block of zeros.
-        stream.seek(archive.offset)
-        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise damaged(file, f"It is truncated or corrupt at byte {archive.offset:,}")
-    return members
 
 
 def _expand(file: File, scratch: Path | None) -> File:
@@ -125,7 +131,7 @@ def _expand(file: File, scratch: Path | None) -> File:
     spool = tempfile.TemporaryFile(dir=place)  # noqa: SIM115 - the returned File owns it
     limit = max(file.size * limits.DECOMPRESSION_RATIO, 64 << 20)
     try:
-        with igzip_threaded.open(file.path, "rb") as stream:  # type: ignore[no-untyped-call]
+        with naming(file.origin), igzip_threaded.open(file.path, "rb") as stream:  # type: ignore[no-untyped-call]
             while block := stream.read(1 << 20):
                 limits.check_limit(file, spool.tell() + len(block), limit, "bytes when expanded")
                 if max(file.size, spool.tell() + len(block)) > free:
@@ -133,8 +139,9 @@ def _expand(file: File, scratch: Path | None) -> File:
                         f"{place} has too little room to expand {file}",
                         f"Only {format_bytes(free)} is free. Make room, or unpack it elsewhere and pass the folder.",
                     )
-                spool.write(block)
+                with naming(place):
+                    spool.write(block)
+                    spool.flush()
     except (EOFError, IsalError, BadGzipFile) as error:  # type: ignore[misc]
         raise damaged(file, f"Its gzip stream is truncated or corrupt ({error})") from error
-    spool.flush()
     return File(file.label, f"/dev/fd/{spool.fileno()}", 0, spool.tell(), Spool(spool, file.path))

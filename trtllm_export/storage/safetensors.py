@@ -7,6 +7,7 @@ from math import prod
 from trtllm_export import limits
 from trtllm_export.dtypes import DTYPES, dtype_called
 from trtllm_export.errors import ExportError, damaged
+from trtllm_export.storage.documents import check_json_shape
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import parsing
 from trtllm_export.storage.tensors import Placement, Shape, Storage, StoredTensor, as_shape, dense_strides
@@ -19,7 +20,9 @@ def read_safetensors(file: File) -> dict[str, StoredTensor]:
     length = int.from_bytes(file.part(0, 8).peek(8), "little")
     tensors = {}
     with parsing(file, "a safetensors file"):
-        for name, entry in json.loads(file.part(8, length).read(limits.INDEX_BYTES)).items():
+        header = file.part(8, length).read(limits.JSON_INDEX_BYTES)
+        check_json_shape(header, file, limits.JSON_INDEX_VALUES)
+        for name, entry in json.loads(header).items():
             if name == "__metadata__":
                 continue
             dtype = dtype_called("safetensors", entry["dtype"])
