@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict
 
-from trtllm_export.errors import ExportError, listing
+from trtllm_export.arguments import normalised
 
 PathArg = str | PathLike[str]
 Format = Literal["trtllm", "hf", "nemo"]
@@ -45,19 +45,12 @@ class ConvertOptions(SourceOptions, TargetOptions, total=False):
     ray: str | None
 
 
-_CHOICES = {"format": Format, "dtype": DtypeName, "quantize": Quantization, "kv_cache": Literal["fp8"]}
-_COUNTS = ("tp", "pp", "ep", "sliding_window", "context_length")
-
-
-def check_options(options: Mapping[str, Any], kind: Any) -> None:
-    """What the command line's parser checks, for callers in Python."""
+def check_options(options: Any, kind: Any) -> None:
+    """Check a function's `**options` against the TypedDict `kind`, and give each value its one spelling, in place."""
     for name, value in options.items():
         if name not in kind.__annotations__:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        if value is not None and name in _CHOICES and value not in get_args(_CHOICES[name]):
-            raise ExportError(f"{name} cannot be {value!r}", f"Use {listing(get_args(_CHOICES[name]))}.")
-        if value is not None and name in _COUNTS and (type(value) is not int or value < 1):
-            raise ExportError(f"{name} cannot be {value!r}", "Use a whole number, 1 or more.")
+        options[name] = normalised(name, value)
 
 
 def select(options: Mapping[str, Any], kind: Any) -> Any:

@@ -5,14 +5,15 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import click
 
+from trtllm_export.arguments import CHOICES, normalised
 from trtllm_export.errors import ExportError, format_bytes
-from trtllm_export.options import DtypeName, Format, Progress, Quantization
+from trtllm_export.options import Progress
 from trtllm_export.storage.documents import parse_yaml
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -23,16 +24,33 @@ def option_group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
+class Spelled(click.Choice):  # type: ignore[type-arg]  # generic only since click 8.2
+    """One of the choices of the argument `name`, in any of its usual spellings."""
+
+    def __init__(self, name: str, without: tuple[str, ...] = ()) -> None:
+        super().__init__([choice for choice in CHOICES[name] if choice and choice not in without])
+        self.argument = name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        with suppress(ExportError):  # click has its own words for that
+            value = normalised(self.argument, value)
+        return None if value is None else super().convert(value, param, ctx)
+
+
 def _parse_overrides(ctx: click.Context, param: click.Parameter, settings: tuple[str, ...]) -> dict[str, Any] | None:
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for setting in settings:
-        name, equals, value = setting.partition("=")
-        if not equals or not name.strip():
+        name, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals or not name:
             raise click.BadParameter(f"{setting!r} is not FIELD=VALUE")
         try:
-            overrides[name.strip()] = parse_yaml(value, repr(value))
+            value = parse_yaml(text, repr(text), blanks_as_text=True)
+            normalised("overrides", {name: value})
         except ExportError as error:
             raise click.BadParameter(str(error)) from error
+        if name in overrides and overrides[name] != value:
+            raise click.BadParameter(f"{name} is set twice, to {overrides[name]!r} and to {value!r}. Remove one.")
+        overrides[name] = value
     return overrides or None
 
 
@@ -67,18 +85,18 @@ source_options = option_group(
 )
 
 format_option = click.option(
-    "--format", type=click.Choice(get_args(Format)), default="trtllm", show_default=True, help="What to write."
+    "--format", type=Spelled("format"), default="trtllm", show_default=True, help="What to write."
 )
 
 # These, with format_option, arrive as the keyword arguments of options.TargetOptions.
 target_options = option_group(
-    click.option("--dtype", type=click.Choice(get_args(DtypeName)), help="By default, the source's."),
+    click.option("--dtype", type=Spelled("dtype"), help="By default, the source's."),
     click.option("--tp", type=POSITIVE, metavar="N", default=1, help="Tensor-parallel ranks."),
     click.option("--pp", type=POSITIVE, metavar="N", default=1, help="Pipeline stages."),
     click.option("--ep", type=POSITIVE, metavar="N", default=1, help="Expert-parallel groups among the --tp ranks."),
     click.option("--parallel-embedding", is_flag=True, help="Split the embedding across ranks instead of copying it."),
-    click.option("--quantize", type=click.Choice(get_args(Quantization)), help="FP8, or weight-only INT8 or INT4."),
-    click.option("--kv-cache", type=click.Choice(["fp8"]), help="Quantise the KV cache."),
+    click.option("--quantize", type=Spelled("quantize"), help="FP8, or weight-only INT8 or INT4."),
+    click.option("--kv-cache", type=Spelled("kv_cache"), help="Quantise the KV cache."),
     click.option("--calibration", metavar="FILE", help="Text or JSON Lines from which to measure FP8 scales."),
 )
 

@@ -1,16 +1,15 @@
 import json
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from trtllm_export.cli.common import POSITIVE, device_option, echo_notes, source_options
-from trtllm_export.options import DtypeName
+from trtllm_export.cli.common import POSITIVE, Spelled, device_option, echo_notes, source_options
 
 
 @click.command("generate")
 @click.argument("model")
 @click.argument("prompt", required=False)
-@click.option("--input", "input_file", metavar="FILE", help="JSON Lines of prompts; prints one JSON line for each.")
+@click.option("--input", "input_file", metavar="FILE", help="JSON Lines of prompts, or - for stdin. Prints JSON Lines.")
 @click.option("--max-new-tokens", type=POSITIVE, metavar="N", help="By default the model's own setting, or 128.")
 @click.option("--chat", is_flag=True, help="Put each prompt through the chat template, as the user's message.")
 @click.option("--system", metavar="TEXT", help="A system message. Implies --chat.")
@@ -24,7 +23,7 @@ from trtllm_export.options import DtypeName
 @click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. May be repeated.")
 @click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable.")
 @click.option("--batch-size", type=POSITIVE, metavar="N", default=8, show_default=True, help="Prompts run at once.")
-@click.option("--dtype", type=click.Choice(get_args(DtypeName)), help="To compute in. By default, the model's.")
+@click.option("--dtype", type=Spelled("dtype"), help="To compute in. By default, the model's.")
 @device_option
 @source_options
 def command(model: str, prompt: str | None, input_file: str | None, **options: Any) -> None:

@@ -8,18 +8,22 @@ from typing import Any
 
 import click
 
+from trtllm_export import limits
+from trtllm_export.arguments import MODEL_PATHS, PATHS, STANDARD_INPUT, TEXT_PATHS, is_url, normalised
 from trtllm_export.errors import ExportError
-from trtllm_export.storage.documents import read_yaml
-from trtllm_export.storage.files import File
+from trtllm_export.storage.documents import as_fields, parse_yaml
+from trtllm_export.storage.files import naming
 
 VERSION = "1"
-PATHS = {"out", "adapters", "calibration", "model_map"}
-PATHS_OR_HUB_NAMES = {"source", "against", "tokenizer", "lora"}
 
 
-def read_job(path: Path, ctx: click.Context) -> dict[str, Any]:
+def read_job(file: Path, ctx: click.Context) -> dict[str, Any]:
     """Keyword arguments for the command. Relative paths start at the file's folder."""
-    document = read_yaml(File.at(path))
+    path = "standard input" if str(file) == STANDARD_INPUT else file
+    with naming(path), click.open_file(file, "rb") as stream:
+        data = stream.read(limits.CONFIG_BYTES + 1)
+    limits.check_limit(path, len(data), limits.CONFIG_BYTES, "bytes")
+    document = as_fields(parse_yaml(data, path), path)
     if (version := str(document.pop("format_version", VERSION))) != VERSION:
         raise ExportError(f"{path} has format version {version}", f"This release reads version {VERSION}.")
     parameters = {max(param.opts, key=len).lstrip("-"): param for param in ctx.command.params if param.name != "config"}
@@ -36,10 +40,14 @@ def read_job(path: Path, ctx: click.Context) -> dict[str, Any]:
         if value is None or (name == "flags" and value == ""):
             continue
         try:
+            if name == "overrides":  # an option that is left blank is unset, but a field that is would be reset
+                value = parse_yaml(data, path, blanks_as_text=True)[key]
             _check_text(value)
-            job[name] = _flags(value) if name == "flags" else _value(parameters[option], value, path.parent, ctx)
+            job[name] = _flags(value) if name == "flags" else _value(parameters[option], value, file.parent, ctx)
         except click.BadParameter as error:
             raise ExportError(f"{path} has a wrong value for {key}", error.message) from error
+        except ExportError as error:
+            raise ExportError(f"{path} has a wrong value for {key}", f"{error.summary}.", *error.details) from error
     return job
 
 
@@ -63,7 +71,7 @@ def _flags(value: Any) -> list[str]:
 def _value(param: click.Parameter, value: Any, folder: Path, ctx: click.Context) -> Any:
     if param.name == "overrides":
         if isinstance(value, dict):
-            return {str(field): setting for field, setting in value.items()}
+            return normalised("overrides", {str(field): setting for field, setting in value.items()})
         if isinstance(value, list) and all(isinstance(setting, str) for setting in value):
             return param.process_value(ctx, value)
         raise click.BadParameter("Expected fields and their values, or a list of FIELD=VALUE.")
@@ -73,9 +81,14 @@ def _value(param: click.Parameter, value: Any, folder: Path, ctx: click.Context)
         if param.type is click.STRING and not isinstance(item, str):
             raise click.BadParameter(f"Expected text, but YAML reads it as {item!r}. Put it in quotes.")
         item = param.type.convert(str(item), param, ctx)  # as text, so that 2.5 or true is not taken for a count
-        if param.name in PATHS | PATHS_OR_HUB_NAMES:
-            beside = folder / os.path.expanduser(item)
-            local = param.name in PATHS or item.startswith((".", "~")) or beside.exists() or os.path.exists(item)
-            item = str(beside) if local else item
-        converted.append(item)
+        converted.append(_path(str(param.name), item, folder) if param.name in PATHS else item)
     return converted if param.multiple else converted[0]
+
+
+def _path(name: str, text: str, folder: Path) -> str:
+    """A relative path starts at `folder`. URLs, hub names and standard input are no paths, and stay as they are."""
+    if is_url(text) or text.startswith("~") or (text == STANDARD_INPUT and name in TEXT_PATHS):
+        return text
+    beside = folder / text
+    local = name not in MODEL_PATHS or text.startswith(".") or os.path.exists(beside) or os.path.exists(text)
+    return str(beside) if local else text
