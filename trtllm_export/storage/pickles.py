@@ -5,13 +5,14 @@ from __future__ import annotations
 import gc
 import io
 import pickle
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+from trtllm_export import limits
 from trtllm_export.errors import damaged
+from trtllm_export.storage.pickle_screen import screen
 
 
 class Inert:
@@ -33,7 +34,7 @@ class Inert:
         """Subclasses of dict and list occur only in training state, which is not needed."""
 
     def append(self, value: Any) -> None:
-        """As __setitem__."""
+        """Drops the items of a subclass of list."""
 
 
 class _Dict(dict[Any, Any]):
@@ -44,7 +45,14 @@ class _Dict(dict[Any, Any]):
         """A state dict's version notes are not needed."""
 
 
-_CONTAINERS = {("collections", "OrderedDict"): _Dict, ("collections", "defaultdict"): _Dict, ("torch", "Size"): tuple}
+_CONTAINERS = {
+    ("collections", "OrderedDict"): _Dict,
+    ("collections", "defaultdict"): _Dict,
+    ("torch", "Size"): ().__add__,  # gives a tuple back as it is; `tuple` would make one, unchecked, from a list
+}
+_MOST_GLOBALS = 10_000
+_LONGEST_TUPLE = 64
+_MOST_TUPLE_VALUES = 256  # with those of the tuples inside it
 
 
 @lru_cache(maxsize=256)
@@ -53,11 +61,37 @@ def _stand_in(name: str) -> type:
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return _CONTAINERS.get((module, name)) or _stand_in(name)
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BufferedReader(io.BytesIO(data)))
+        self.stand_ins: dict[str, type] = {}
 
-    def persistent_load(self, identifier: Any) -> Any:
-        return identifier
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in self.stand_ins:
+            if len(self.stand_ins) == _MOST_GLOBALS:
+                raise pickle.UnpicklingError(f"it names more than {_MOST_GLOBALS:,} classes")
+            self.stand_ins[name] = _stand_in(name)
+        return _CONTAINERS.get((module, name)) or self.stand_ins[name]
+
+    def persistent_load(self, value: Any) -> Any:
+        """Sees the ids of torch's storages, and what `screen` sends here: whatever may be costly to hash."""
+        if type(value) is frozenset:
+            return Inert()
+        return _cheap_to_hash(value) if type(value) is tuple else value
+
+
+def _cheap_to_hash(value: tuple[Any, ...]) -> Any:
+    """Hashing a tuple visits all that is in it, however deep or often repeated. So large ones become lists."""
+    if len(value) > _LONGEST_TUPLE:
+        return list(value)
+    level, count = list(value), len(value)
+    for _ in range(limits.CONFIG_DEPTH):
+        level = [inner for item in level if type(item) is tuple for inner in item]
+        count += len(level)
+        if not level:
+            return value
+        if count > _MOST_TUPLE_VALUES:
+            return tuple(list(item) if type(item) is tuple else item for item in value)
+    raise pickle.UnpicklingError(f"it is over the limit of {limits.CONFIG_DEPTH} levels of nesting")
 
 
 def is_inert(value: object, name: str) -> bool:
@@ -96,36 +130,5 @@ def paused_collection() -> Iterator[None]:
 
 def load_pickle(data: bytes, start: int = 0) -> tuple[Any, int]:
     """The value, and where its pickle ends. Call it within `parsing`."""
-    end = _screen(data, start)
-    stream = io.BytesIO(data)
-    stream.seek(start)
-    return _Unpickler(io.BufferedReader(stream)).load(), end
-
-
-# Opcodes whose operand has a fixed size or ends with the line. A run of them is skipped at the speed of `re`.
-_PLAIN_RUN = re.compile(
-    rb"(?:[()012NQR\]abdelostu}\x81\x85-\x89\x8f-\x94]+|[Khq\x80].|M..|[Jj]....|G.{8}"
-    rb"|[FILPSVg][^\n]*\n|[ci][^\n]*\n[^\n]*\n){0,1000}",
-    re.DOTALL,
-)
-_LENGTH_BYTES = dict.fromkeys(b"CU\x8a\x8c", 1) | dict.fromkeys(b"BTX\x8b", 4) | dict.fromkeys(b"\x8d\x8e\x96", 8)
-_STOP, _LONG_BINPUT, _FRAME = b".r\x95"
-
-
-def _screen(data: bytes, position: int) -> int:
-    """The unpickler allocates whatever a length or memo index says. Check each against the data first."""
-    while True:
-        run = _PLAIN_RUN.match(data, position)
-        assert run is not None
-        moved, position = run.end() > position, run.end()
-        opcode = data[position]
-        if opcode == _STOP:
-            return position + 1
-        width = 4 if opcode == _LONG_BINPUT else 8 if opcode == _FRAME else _LENGTH_BYTES.get(opcode)
-        if width:
-            number = int.from_bytes(data[position + 1 : position + 1 + width], "little")
-            if number > len(data):
-                raise pickle.UnpicklingError(f"a size at byte {position} is beyond the data")
-            position += 1 + width + (number if opcode in _LENGTH_BYTES else 0)
-        elif not moved:
-            raise pickle.UnpicklingError(f"unexpected opcode {opcode:#x} at byte {position}")
+    screened, end = screen(data, start)
+    return _Unpickler(screened).load(), end
