@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from trtllm_export.arguments import HUB_SCHEME
 from trtllm_export.errors import ExportError
 
-SCHEME = "hf://"
+SCHEME = HUB_SCHEME
 _FILE_SUFFIXES = (".nemo", ".ckpt", ".tar", ".gz", ".qnemo", ".json", ".model", ".txt")
 _WANTED = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "context/*", "weights/*"]
 _UNWANTED = ["onnx/*", "original/*", "runs/*", "coreml/*"]
