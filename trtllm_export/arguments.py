@@ -42,7 +42,7 @@ _NAMES = {"device", "image", "label", "ray"}
 
 # Arguments that are paths, by what else they may be.
 MODEL_PATHS = {"source", "path", "model", "models", "checkpoint", "against", "tokenizer", "lora"}  # or hub names
-TEXT_PATHS = {"calibration", "text", "input_file", "config"}  # or standard input
+TEXT_PATHS = {"calibration", "text", "input_file", "prompts", "config"}  # or standard input
 OUTPUT_PATHS = {"out", "plot"}
 OTHER_PATHS = {"adapters", "model_map", "templates"}
 PATHS = MODEL_PATHS | TEXT_PATHS | OUTPUT_PATHS | OTHER_PATHS

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from trtllm_export import limits
 from trtllm_export.errors import ExportError, needs_extra
 from trtllm_export.options import PathArg
 from trtllm_export.runtime.codec import Codec
-from trtllm_export.runtime.prompts import read_texts, shipped_texts
+from trtllm_export.runtime.prompts import label_of, pieces, read_texts, shipped_texts
 
 if TYPE_CHECKING:
     from trtllm_export.sources.checkpoint import Checkpoint
     from trtllm_export.sources.tokenizers import Tokenizer
 
-MOST_CHARACTERS = 16_000_000
 _SEQUENCE = 512  # tokens
 _HELD_VALUES = 1 << 26  # of hidden states at once; more text takes more passes over the layers
 _CONVERSATIONS = 2
@@ -24,11 +24,17 @@ _CONVERSATIONS = 2
 def calibration_texts(path: PathArg | None) -> list[str]:
     """The paragraphs of a text file, the texts of a JSON Lines file, or by default the built-in ones."""
     texts = shipped_texts("calibration") if path is None else read_texts(path)
-    if (size := sum(map(len, texts))) > MOST_CHARACTERS:
-        raise ExportError(
-            f"{path} has {size:,} characters of text, over the limit of {MOST_CHARACTERS:,}",
-            "A few hundred typical samples are enough. Keep the first of them.",
-        )
+    sizes = list(map(len, texts))
+    for found, limit, unit in (
+        (sum(sizes), limits.CALIBRATION_CHARACTERS, "characters"),
+        (max(sizes), limits.PROMPT_CHARACTERS, "characters in one paragraph"),
+        (len(sizes), limits.TEXT_FILE_ENTRIES, "texts"),
+    ):
+        if path is not None and found > limit:
+            raise ExportError(
+                f"{label_of(path)} is over the limit of {limit:,} {unit}",
+                "A few hundred typical samples are enough. Keep the first of them.",
+            )
     return texts
 
 
@@ -58,14 +64,14 @@ def measure_activations(
     if spec.stack != "causal":
         raise ExportError(f"{label} cannot be calibrated", "Only decoder-only models can.")
     stack = TrtllmForm.of_plan(plan_export(checkpoint, format="trtllm"), label).stacks(find_device(device))[""]
-    sequences = list(_sequences(Codec(tokenizer, label), texts, min(spec.context, _SEQUENCE), spec.vocab))
-    if not sequences:
-        raise ExportError("the calibration text has no tokens", "Give --calibration a file of ordinary text.")
+    sequences = _sequences(Codec(tokenizer, label), texts, min(spec.context, _SEQUENCE), spec.vocab)
 
     peaks = [Peaks() for _ in range(spec.layers)]
     # Besides its hidden state, each token has a row of the attention mask, and its rotations.
     with torch.inference_mode():
         for group in _groups(sequences, _HELD_VALUES // (spec.hidden + _SEQUENCE + 2 * spec.head_size)):
+            if not group:
+                raise ExportError("the calibration text has no tokens", "Give --calibration a file of ordinary text.")
             streams = [stack.begin(torch.tensor([ids])) for ids in group]
             for index, probe in enumerate(peaks):
                 layer = stack.layer(index)
@@ -80,20 +86,23 @@ def measure_activations(
 
 
 def _sequences(codec: Codec, texts: Sequence[str], length: int, vocab: int) -> Iterator[list[int]]:
-    encoded = [codec.encode(text) for text in texts]
-    if "default" in codec.tokenizer.chat_templates:  # a template's marker tokens often have the largest activations
-        for question, answer in zip(texts[:_CONVERSATIONS], reversed(texts), strict=False):
-            try:
-                turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-                encoded.append(codec.encode_chat(turns, awaiting_reply=False))
-            except ExportError:
-                break  # the template wants other roles; the plain texts remain
-    for ids in encoded:
+    for ids in _encoded(codec, [piece for text in texts for piece in pieces(text)]):
         known = [token for token in ids if token < vocab]
         yield from (known[start : start + length] for start in range(0, len(known), length))
 
 
-def _groups(sequences: list[list[int]], most_tokens: int) -> Iterator[list[list[int]]]:
+def _encoded(codec: Codec, texts: Sequence[str]) -> Iterator[list[int]]:
+    yield from map(codec.encode, texts)
+    if "default" in codec.tokenizer.chat_templates:  # a template's marker tokens often have the largest activations
+        for question, answer in zip(texts[:_CONVERSATIONS], reversed(texts), strict=False):
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            try:
+                yield codec.encode_chat(turns, awaiting_reply=False)
+            except ExportError:
+                break  # the template wants other roles; the plain texts remain
+
+
+def _groups(sequences: Iterable[list[int]], most_tokens: int) -> Iterator[list[list[int]]]:
     group: list[list[int]] = []
     tokens = 0
     for ids in sequences:

@@ -89,8 +89,10 @@ class Decoder(ABC):
         if prompt.ids is not None:
             return prompt.ids
         codec, text = self._require_codec(), prompt.text or ""
-        if re.search("[\ud800-\udfff]", text + (system or "")):
-            raise ExportError(f"{prompt.origin} is not UTF-8 text")
+        for part in (prompt, Prompt(system, origin="the system message")):
+            if re.search("[\ud800-\udfff]", part.content):
+                raise ExportError(f"{part.origin} is not UTF-8 text")
+            part.check_length(codec.encode, self.longest_prompt)
         if not chat:
             return codec.encode(text) or as_list(self.defaults.get("bos_token_id"))[:1]
         messages = prompt.messages or [{"role": "user", "content": text}]

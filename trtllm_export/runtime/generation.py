@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from trtllm_export import limits
+from trtllm_export.arguments import normalised
 from trtllm_export.errors import ExportError, listing, needs_extra
 from trtllm_export.options import DtypeName, PathArg, SourceOptions, check_options
 from trtllm_export.runtime.prompts import Prompt
@@ -76,12 +78,14 @@ def generate(
         "repetition_penalty": repetition_penalty,
     }
     check_options(options, SourceOptions)
-    check_settings(given)
+    # One by one, since `prompts` is text here, and a file everywhere else.
+    model, dtype, device = normalised("model", model), normalised("dtype", dtype), normalised("device", device)
+    batch_size = normalised("batch_size", batch_size)
+    check_settings(given | {"seed": seed})
     stops = [stop] if isinstance(stop, str) else list(stop)
     if "" in stops:
         raise ExportError("a stop word cannot be empty")
-    if batch_size < 1:
-        raise ExportError(f"batch_size cannot be {batch_size}", "It must be 1 or more.")
+    limits.check_limit("a stop word", max(map(len, stops), default=0), limits.STOP_CHARACTERS, "characters")
     listed = [prompts] if isinstance(prompts, str | Prompt) else prompts
     requests = [
         Prompt(prompt, origin=f"prompt {number}" if len(listed) > 1 else "the prompt")

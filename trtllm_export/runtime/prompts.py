@@ -1,19 +1,26 @@
 """Prompts and texts from users' files. Needs no torch, so that a bad file is refused before any work."""
 
+import io
 import json
 import re
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib import resources
+from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import msgspec
 
+from trtllm_export import limits
+from trtllm_export.arguments import STANDARD_INPUT, normalised_path
 from trtllm_export.errors import ExportError, listing
-from trtllm_export.limits import check_limit
 from trtllm_export.options import PathArg
+from trtllm_export.storage.documents import check_json_shape
 
-FILE_BYTES = 256 << 20
+_PIECE = 1 << 16  # characters; a tokenizer takes some hundred bytes for each that it is given at once
 _RUN_WIDE = {"temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop", "greedy", "max_tokens"}
 _EXAMPLE = 'Each line is one JSON object, such as {"prompt": "Hello"}.'
 
@@ -28,6 +35,30 @@ class Prompt:
     max_new_tokens: int | None = None
     origin: str = "the prompt"  # for messages
     fields: dict[str, Any] = field(default_factory=dict)  # its line in the file, which the output repeats
+
+    def __post_init__(self) -> None:
+        limits.check_limit(self.origin, len(self.content), limits.PROMPT_CHARACTERS, "characters")
+        limits.check_limit(self.origin, len(self.messages or ()), limits.PROMPT_MESSAGES, "messages")
+
+    @property
+    def content(self) -> str:
+        """Its text, or that of all its messages."""
+        return self.text or "\n".join(str(message.get("content")) for message in self.messages or ())
+
+    def check_length(self, encode: Callable[[str], list[int]], most_tokens: int) -> None:
+        """Refuse a prompt that is far too long for a model, without tokenising all of it."""
+        content, tokens = self.content, 0
+        if len(content) <= _PIECE:
+            return
+        for piece in pieces(content):
+            tokens += len(encode(piece))
+            if tokens > 2 * most_tokens:  # the cuts add some tokens, so a prompt near the limit is counted whole
+                raise ExportError(f"{self.origin} has more than {most_tokens:,} tokens", "Shorten it to that many.")
+
+
+def pieces(text: str) -> Iterator[str]:
+    """`text` in lengths that a tokenizer takes in little memory."""
+    return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
 
 
 class _Message(msgspec.Struct):
@@ -45,7 +76,9 @@ class _Line(msgspec.Struct):
 
 def read_prompts(path: PathArg) -> list[Prompt]:
     """JSON Lines. Each line has "prompt" (or "text"), "messages" or "input_ids"; blank lines are skipped."""
-    prompts = _parse_lines(_read(path), path)
+    content, label = _read(path)
+    limits.check_limit(label, content.count("\n"), limits.TEXT_FILE_ENTRIES, "lines")
+    prompts = list(_parse_lines(content, label))
     for prompt in prompts:
         if misplaced := sorted(_RUN_WIDE & prompt.fields.keys()):
             raise ExportError(
@@ -56,51 +89,92 @@ def read_prompts(path: PathArg) -> list[Prompt]:
 
 
 def read_texts(path: PathArg) -> list[str]:
-    """The texts of a JSON Lines file, or the paragraphs of any other."""
-    content = _read(path)
-    if Path(path).suffix.lower() not in (".jsonl", ".ndjson", ".json") and not content.lstrip().startswith('{"'):
-        return _paragraphs(content)
-    texts = []
-    for prompt in _parse_lines(content, path):
-        if prompt.ids:
-            raise ExportError(f"{prompt.origin} holds token ids", 'Expected "text", "prompt" or "messages".')
-        texts.append(prompt.text or "\n".join(message["content"] for message in prompt.messages or ()))
-    if not any(text.strip() for text in texts):
-        raise ExportError(f"{path} holds no text", _EXAMPLE)
-    return [text for text in texts if text.strip()]
+    """The texts of a JSON Lines file, or the paragraphs of any other.
+
+    Nothing uses more than calibration takes, so the list ends with the first text that goes over those limits.
+    """
+    content, label = _read(path)
+    is_json = Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', content)
+    texts, characters = [], 0
+    for text in _texts_of_lines(content, label) if is_json else _paragraphs(content):
+        texts.append(text)
+        characters += len(text)
+        if characters > limits.CALIBRATION_CHARACTERS or len(texts) > limits.TEXT_FILE_ENTRIES:
+            break
+    if not texts:
+        raise ExportError(f"{label} holds no text", _EXAMPLE)
+    return texts
 
 
 def shipped_texts(name: str) -> list[str]:
-    return _paragraphs((resources.files("trtllm_export.runtime") / "texts" / f"{name}.txt").read_text("utf-8"))
+    return list(_paragraphs((resources.files("trtllm_export.runtime") / "texts" / f"{name}.txt").read_text("utf-8")))
 
 
-def _paragraphs(content: str) -> list[str]:
-    return [paragraph.strip("\n") for paragraph in re.split(r"\n[ \t]*\n", content) if paragraph.strip()]
+def label_of(path: PathArg) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def _read(path: PathArg) -> str:
+def _texts_of_lines(content: str, label: str) -> Iterator[str]:
+    for prompt in islice(_parse_lines(content, label), limits.TEXT_FILE_ENTRIES + 1):
+        if prompt.ids:
+            raise ExportError(f"{prompt.origin} holds token ids", 'Expected "text", "prompt" or "messages".')
+        if prompt.content.strip():
+            yield prompt.content
+
+
+def _paragraphs(content: str) -> Iterator[str]:
+    start = 0
+    for gap in re.finditer(r"\n[ \t]*\n(?:\s*\n)?|\Z", content):
+        if (paragraph := content[start : gap.start()]).strip():
+            yield paragraph.strip("\n")
+        start = gap.end()
+
+
+def _read(path: PathArg) -> tuple[str, str]:
+    """The text, and what to call it in messages."""
+    path = normalised_path("input_file", path)
+    label = label_of(path)
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            content = file.read(FILE_BYTES + 1)
+        if path == STANDARD_INPUT:
+            content = _read_once(sys.stdin.buffer)
+        else:
+            with open(path, "rb") as file:
+                content = _decode(file)
     except OSError as error:
-        raise ExportError(f"{path} cannot be read", f"{error.strerror}.") from error
+        raise ExportError(f"{label} cannot be read", f"{error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise ExportError(f"{path} is not UTF-8 text", "Save it as UTF-8.") from error
-    check_limit(path, len(content), FILE_BYTES, "characters")
+        raise ExportError(f"{label} is not UTF-8 text", "Save it as UTF-8.") from error
+    limits.check_limit(label, len(content), limits.TEXT_FILE_CHARACTERS, "characters")
     if "\0" in content:
-        raise ExportError(f"{path} is not UTF-8 text", "It holds NUL bytes. Save it as UTF-8.")
-    if not content.strip():
-        raise ExportError(f"{path} is empty", "Expected at least one line of text.")
-    return content
+        raise ExportError(f"{label} is not UTF-8 text", "It holds NUL bytes. Save it as UTF-8.")
+    if not content or content.isspace():
+        raise ExportError(f"{label} is empty", "Expected at least one line of text.")
+    return content, label
 
 
-def _parse_lines(content: str, path: PathArg) -> list[Prompt]:
+def _decode(stream: IO[bytes]) -> str:
+    reader = io.TextIOWrapper(stream, "utf-8-sig")
+    try:
+        return reader.read(limits.TEXT_FILE_CHARACTERS + 1)
+    finally:
+        reader.detach()  # or it would close the stream
+
+
+_read_once = lru_cache(maxsize=1)(_decode)  # `export` asks for its calibration text at several steps
+
+
+def _parse_lines(content: str, label: str) -> Iterator[Prompt]:
     # Not splitlines(), which would also cut at the separators that JSON allows inside a string.
-    lines = enumerate(content.split("\n"), 1)
-    return [_parse_line(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    number, position = 1, 0
+    for line in re.finditer(r"\S[^\n]*", content):
+        number, position = number + content.count("\n", position, line.start()), line.end()
+        origin = f"{label}, line {number}"
+        limits.check_limit(origin, line.end() - line.start(), limits.CONFIG_BYTES, "characters")
+        yield _parse_line(line[0], origin)
 
 
 def _parse_line(line: str, origin: str) -> Prompt:
+    check_json_shape(line.encode(), origin, limits.JSON_INDEX_VALUES)
     try:
         value = json.loads(line)
         fields: dict[str, Any] = {"prompt": value} if isinstance(value, str) else value

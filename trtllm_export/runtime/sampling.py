@@ -16,8 +16,12 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
     "repetition_penalty": (lambda value: 0 < value < math.inf, "above 0"),
     "max_new_tokens": (lambda value: isinstance(value, int) and value >= 1, "a whole number, 1 or more"),
+    "seed": (lambda value: isinstance(value, int), "a whole number"),
 }
-
+_SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
+_ONLY_FOR_SAMPLING = {"temperature", "top_k", "top_p"}
+# Beyond these a setting chooses the same tokens, but overflows float32 or an engine's int32.
+_SMALLEST, _LARGEST, _LARGEST_TOP_K = 1e-12, 1e12, (1 << 31) - 1
 
 # Fields of a generation config that would change the output, each with its harmless value.
 _NOT_APPLIED = {
@@ -52,11 +56,18 @@ class Sampling:
     def resolve(given: dict[str, Any], greedy: bool, defaults: dict[str, Any], label: str) -> "Sampling":
         """What is not given comes from the model's generation config. Any sampling option turns sampling on."""
         given = {name: value for name, value in given.items() if value is not None}
-        stored = {name: defaults[name] for name in _RANGES if name not in given and defaults.get(name) is not None}
+        sampled = not greedy and (defaults.get("do_sample") or given.keys() & _ONLY_FOR_SAMPLING)
+        wanted = [name for name in _SETTINGS if name not in given and (sampled or name not in _ONLY_FOR_SAMPLING)]
+        stored = {name: defaults[name] for name in wanted if defaults.get(name) is not None}
         check_settings(stored, f", as in the generation config of {label}")
-        sampled = defaults.get("do_sample") or given.keys() & {"temperature", "top_k", "top_p"}
-        sampling = Sampling(**stored, **given)
-        return sampling if sampled and not greedy else replace(sampling, temperature=0.0)
+        asked = Sampling(**stored, **given)
+        return replace(
+            asked,
+            temperature=min(asked.temperature, _LARGEST) if sampled and asked.temperature >= _SMALLEST else 0.0,
+            top_k=min(asked.top_k, _LARGEST_TOP_K),
+            top_p=max(asked.top_p, _SMALLEST),
+            repetition_penalty=min(max(asked.repetition_penalty, _SMALLEST), _LARGEST),
+        )
 
     def chooser(self, seed: int) -> Callable[[list[int], "Tensor"], int]:
         """Chooses a sequence's next token. Each sequence has its own generator, so a batch changes nothing."""
@@ -65,13 +76,13 @@ class Sampling:
         processors, generator = self._processors(), torch.Generator().manual_seed(seed)
 
         def choose(history: list[int], logits: "Tensor") -> int:
-            scores = logits[None]
+            scores = logits[None].float()
             if processors:
                 ids = torch.tensor([history])
                 for processor in processors:
                     scores = processor(ids, scores)
-            if not self.temperature or scores.max().isinf():  # the second is a temperature too small for float32
-                return int((logits if self.temperature else scores).argmax())
+            if not self.temperature or not scores.max().isfinite():
+                return int(scores.argmax())
             return int(torch.multinomial(scores.softmax(-1), 1, generator=generator))
 
         return choose
