@@ -160,3 +160,7 @@ def test_system_errors_name_their_file(tmp_path):
     assert "n" * 300 in invoke("inspect", "n" * 300).stderr
     os.mkfifo(tmp_path / "pipe")
     assert "pipe is a pipe" in invoke("inspect", "pipe").stderr
+
+
+def test_a_tab_in_a_job_file_is_shown(tmp_path):
+    assert r"'\tbias: false'" in job(tmp_path, "set:\n\tbias: false").stderr

@@ -75,3 +75,10 @@ def test_reading_needs_no_torch():
     code = f"import sys, {modules}; trtllm_export.runtime.calibration.calibration_texts(None)"
     code += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_prompts_as_tables_and_scripts_save_them(saved):
+    content = '[\n "One",\n {"messages": [{"role": "User ", "content": "Two"}], "max_new_tokens": 4.0}\n]'
+    first, second = read_prompts(saved(content, "prompts.json"))
+    assert (first.text, second.messages, second.max_new_tokens) == ("One", [{"role": "user", "content": "Two"}], 4)
+    assert calibration_texts(saved(content, "prompts.json")) == ["One", "Two"]

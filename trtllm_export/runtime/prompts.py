@@ -18,10 +18,11 @@ from trtllm_export import limits
 from trtllm_export.arguments import STANDARD_INPUT, normalised_path
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import PathArg
-from trtllm_export.storage.documents import check_json_shape
+from trtllm_export.storage.documents import parse_json
 
 _PIECE = 1 << 16  # characters; a tokenizer takes some hundred bytes for each that it is given at once
 _RUN_WIDE = {"temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop", "greedy", "max_tokens"}
+_ROLES = {"system", "user", "assistant", "tool"}
 _EXAMPLE = 'Each line is one JSON object, such as {"prompt": "Hello"}.'
 
 
@@ -75,10 +76,11 @@ class _Line(msgspec.Struct):
 
 
 def read_prompts(path: PathArg) -> list[Prompt]:
-    """JSON Lines. Each line has "prompt" (or "text"), "messages" or "input_ids"; blank lines are skipped."""
+    """JSON Lines, or a JSON list. Each line has "prompt" (or "text"), "messages" or "input_ids"; blank lines are skipped."""
     content, label = _read(path)
     limits.check_limit(label, content.count("\n"), limits.TEXT_FILE_ENTRIES, "lines")
-    prompts = list(_parse_lines(content, label))
+    if not (prompts := list(_parse_lines(content, label))):
+        raise ExportError(f"{label} holds no prompt", _EXAMPLE)
     for prompt in prompts:
         if misplaced := sorted(_RUN_WIDE & prompt.fields.keys()):
             raise ExportError(
@@ -94,7 +96,7 @@ def read_texts(path: PathArg) -> list[str]:
     Nothing uses more than calibration takes, so the list ends with the first text that goes over those limits.
     """
     content, label = _read(path)
-    is_json = Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', content)
+    is_json = Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{ *"', content)
     texts, characters = [], 0
     for text in _texts_of_lines(content, label) if is_json else _paragraphs(content):
         texts.append(text)
@@ -164,27 +166,42 @@ _read_once = lru_cache(maxsize=1)(_decode)  # `export` asks for its calibration 
 
 
 def _parse_lines(content: str, label: str) -> Iterator[Prompt]:
+    if re.match(r"\s*\[", content):  # one JSON list, as json.dump saves prompts
+        items = _parse_json(content, label)
+        limits.check_limit(label, len(items), limits.TEXT_FILE_ENTRIES, "prompts")
+        yield from (_as_prompt(item, f"{label}, item {number}") for number, item in enumerate(items, 1))
+        return
     # Not splitlines(), which would also cut at the separators that JSON allows inside a string.
     number, position = 1, 0
     for line in re.finditer(r"\S[^\n]*", content):
         number, position = number + content.count("\n", position, line.start()), line.end()
         origin = f"{label}, line {number}"
         limits.check_limit(origin, line.end() - line.start(), limits.CONFIG_BYTES, "characters")
-        yield _parse_line(line[0], origin)
+        yield _as_prompt(_parse_json(line[0], origin), origin)
 
 
-def _parse_line(line: str, origin: str) -> Prompt:
-    check_json_shape(line.encode(), origin, limits.JSON_INDEX_VALUES)
+def _parse_json(text: str, origin: str) -> Any:
     try:
-        value = json.loads(line)
-        fields: dict[str, Any] = {"prompt": value} if isinstance(value, str) else value
-        parsed = msgspec.convert(fields, _Line)
+        return parse_json(text, origin, limits.JSON_INDEX_VALUES)
+    except ExportError as error:
+        raise ExportError(error.summary, *error.details, _EXAMPLE) from error
+
+
+def _as_prompt(value: Any, origin: str) -> Prompt:
+    fields: dict[str, Any] = {"prompt": value} if isinstance(value, str) else value
+    try:
+        parsed = msgspec.convert(fields, _Line, strict=False)  # tables save a count as 4.0 or "4"
         json.dumps(fields, ensure_ascii=False).encode()  # half of a surrogate pair is no text
-    except json.JSONDecodeError as error:
-        raise ExportError(f"{origin} is not valid JSON", f"{error.msg}, at column {error.colno}.", _EXAMPLE) from error
-    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise ExportError(f"{origin} is not a prompt", f"{error}.", _EXAMPLE) from error
     text = parsed.text if parsed.prompt is None else parsed.prompt
     if sum(form is not None for form in (text, parsed.messages, parsed.input_ids)) != 1:
         raise ExportError(f'{origin} needs exactly one of "prompt", "messages" and "input_ids"', _EXAMPLE)
-    return Prompt(text, fields.get("messages"), parsed.input_ids, parsed.max_new_tokens, origin, fields)
+    messages = [_with_usual_role(message) for message in fields["messages"]] if parsed.messages else None
+    return Prompt(text, messages, parsed.input_ids, parsed.max_new_tokens, origin, fields)
+
+
+def _with_usual_role(message: dict[str, Any]) -> dict[str, Any]:
+    """A chat template would drop the message of a "User", or print a role that the model never saw."""
+    role = message["role"].strip().lower()
+    return message | {"role": role} if role in _ROLES else message

@@ -56,7 +56,14 @@ def parse_yaml(text: bytes | str, what: object, blanks_as_text: bool = False) ->
         return yaml.load(text, _BlankLoader if blanks_as_text else _Loader)
     except (yaml.YAMLError, ValueError, LookupError, OverflowError) as error:
         cause = re.sub(r'in "<\w+ string>",', "at", " ".join(str(error).split()))
-        raise ExportError(f"{what} is not valid YAML", cause) from error
+        raise ExportError(f"{what} is not valid YAML", cause + _faulty_line(text, error)) from error
+
+
+def _faulty_line(text: bytes | str, error: Exception) -> str:
+    """With escapes, since the cause is often a tab or a no-break space, which an editor does not show."""
+    mark = getattr(error, "problem_mark", None)
+    lines = (text.decode(errors="replace") if isinstance(text, bytes) else text).split("\n")
+    return f": {lines[mark.line][:80]!r}" if mark and mark.line < len(lines) else ""
 
 
 def _count_yaml_values(text: bytes | str, what: object) -> int:
