@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from isal.isal_zlib import crc32
 
 from trtllm_export import __version__, limits
 from trtllm_export.errors import ExportError
 from trtllm_export.options import ConvertOptions, PathArg, SourceOptions, TargetOptions, select
+from trtllm_export.output.ownership import Inventory
+from trtllm_export.output.records import Checksums, FileRecord, is_cut
 from trtllm_export.storage.archive import open_in_place
-from trtllm_export.storage.checksums import file_crc
 from trtllm_export.storage.documents import json_bytes, read_json
-from trtllm_export.storage.files import File, path_parts
-from trtllm_export.stream.staging import is_config
+from trtllm_export.storage.files import File
 
 if TYPE_CHECKING:
     from trtllm_export.plan.plan import Plan
@@ -30,11 +28,6 @@ _PRODUCER = "trtllm-export"
 _PATHS = ("tokenizer", "lora", "model_map", "calibration")
 
 
-class FileRecord(msgspec.Struct):
-    size: int
-    crc32: str  # eight hexadecimal digits
-
-
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     producer: str
@@ -44,7 +37,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     options: dict[str, Any]  # as keyword arguments of `convert`
     notes: list[str]
     ignored_tensors: dict[str, int]  # reason: how many
-    fingerprint: str  # equal for jobs that would write the same bytes
+    fingerprint: str  # of all that decides the bytes, but for the values of the weights
+    model_map_text: str | None = None  # so that `verify` has the table even after its file has moved
     files: dict[str, FileRecord] = {}
 
 
@@ -60,9 +54,12 @@ def describe_export(
     chosen: dict[str, Any] = {"tp": 1, "pp": 1, "ep": 1} | {name: value for name, value in given.items() if value}
     recorded = {name: canonical_name(value) if name in _PATHS else value for name, value in sorted(chosen.items())}
     producer = f"{_PRODUCER} {__version__}"
-    digest = hashlib.sha256(json_bytes([producer, checkpoint.source, recorded]))
-    for stamp in (*_stamps(checkpoint, recorded.get("model_map")), *small_files.values()):
-        digest.update(stamp)
+    placeless = {name: name in _PATHS or value for name, value in recorded.items()}
+    model_map = options.get("model_map")
+    table = File.at(Path(model_map)).read(limits.CONFIG_BYTES).decode(errors="replace") if model_map else None
+    digest = hashlib.sha256(json_bytes([producer, placeless, table]))
+    for data in small_files.values():
+        digest.update(data)
     for file in plan.files:
         scales = [tensor.content for tensor in file.tensors.values() if type(tensor.content) is tuple]
         digest.update(file.layout[0] + repr(scales).encode())
@@ -75,21 +72,12 @@ def describe_export(
         notes=notes,
         ignored_tensors=dict(Counter(checkpoint.weights.ignored.values())),
         fingerprint=digest.hexdigest()[:32],
+        model_map_text=table,
     )
 
 
-def _stamps(checkpoint: Checkpoint, model_map: str | None) -> list[bytes]:
-    """A retrained model may differ in nothing but its weights, so the files' times stand for those."""
-    paths = {file.origin for file in checkpoint.weights.files} | set(filter(None, [model_map]))
-    return sorted(f"{status.st_size} {status.st_mtime_ns}".encode() for status in map(os.stat, paths))
-
-
-def encode_manifest(manifest: Manifest) -> bytes:
-    return json_bytes(msgspec.to_builtins(manifest))
-
-
-def record_of(data: bytes) -> FileRecord:
-    return FileRecord(len(data), f"{crc32(data):08x}")
+def encode_manifest(manifest: Manifest, files: dict[str, FileRecord]) -> bytes:
+    return json_bytes(msgspec.to_builtins(msgspec.structs.replace(manifest, files=dict(sorted(files.items())))))
 
 
 def read_manifest(export: PathArg) -> Manifest | None:
@@ -97,6 +85,8 @@ def read_manifest(export: PathArg) -> Manifest | None:
     root = open_in_place(Path(export))
     if root is None or (file := root.file(MANIFEST_NAME)) is None:
         return None
+    if is_cut(Path(export, MANIFEST_NAME)):
+        raise ExportError(f"{file} is empty or cut", "Run the command that wrote it again, with --overwrite.")
     fields = read_json(file, limits.CONFIG_BYTES)
     if not str(fields.get("producer")).startswith(_PRODUCER):
         return None
@@ -109,30 +99,18 @@ def read_manifest(export: PathArg) -> Manifest | None:
         raise ExportError(f"{file} is damaged", f"{error}. Remove the export and convert again.") from error
 
 
-def files_of_export(export: Path) -> list[str] | None:
-    """Its own files, in the order in which to remove them; None if it is not an export of ours."""
+def inventory_of_export(export: Path) -> Inventory | None:
+    if is_cut(export / MANIFEST_NAME):
+        return Inventory(MANIFEST_NAME, None)
     manifest = read_manifest(export)
-    if manifest is None:
-        return None
-    paths = (path for path in manifest.files if path_parts(path))
-    return [*sorted(paths, key=lambda path: not is_config(path)), MANIFEST_NAME]
-
-
-def _differs(file: File | None, record: FileRecord) -> str | None:
-    if file is None:
-        return "is missing"
-    if file.size != record.size:
-        return f"has {file.size:,} bytes, but was written with {record.size:,}"
-    found = f"{file_crc(file):08x}"
-    return f"has the CRC-32 {found}, but was written with {record.crc32}" if found != record.crc32 else None
-
-
-def matches(path: Path, record: FileRecord | None) -> bool:
-    return record is not None and path.is_file() and not _differs(File.at(path), record)
+    return Inventory(MANIFEST_NAME, manifest.files) if manifest else None
 
 
 def check_files(export: PathArg, manifest: Manifest) -> list[str]:
     """A sentence for each file that is not as it was written."""
-    root = open_in_place(Path(export))
-    found = ((path, _differs(root.file(path) if root else None, record)) for path, record in manifest.files.items())
-    return [f"{path} {problem}" for path, problem in found if problem]
+    root, checksums = open_in_place(Path(export)), Checksums()
+    problems = []
+    for path, record in manifest.files.items():
+        if difference := checksums.difference(root.file(path) if root else None, record):
+            problems.append(f"{path} {difference}")
+    return problems

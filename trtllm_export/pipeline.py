@@ -1,34 +1,35 @@
 """`export`: convert, verify and build, skipping each step whose inputs and options are unchanged."""
 
-import hashlib
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-
-from trtllm_export.conversion import Conversion, convert
-from trtllm_export.engine.building import check_outside, engine_staging, require_checkpoint, run_build
+from trtllm_export.arguments import normalises_arguments
+from trtllm_export.conversion import Converter
+from trtllm_export.engine.building import check_outside, require_checkpoint, run_build
 from trtllm_export.engine.checkpoint import Part, TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.engine.config import ModelConfig, typed
 from trtllm_export.engine.flags import BuildOptions
-from trtllm_export.engine.folder import open_engine
+from trtllm_export.engine.folder import ENGINE_OF_OURS, RECORD, EngineRecord, read_record
 from trtllm_export.engine.process import Status, quiet
 from trtllm_export.engine.recipe import check_builder, make_recipe
 from trtllm_export.engine.tokenizer_files import TokenizerFiles, checkpoint_tokenizer
 from trtllm_export.errors import ExportError, listing, needs_extra
-from trtllm_export.manifest import describe_export, read_manifest
+from trtllm_export.manifest import check_files, read_manifest
 from trtllm_export.options import ConvertOptions, PathArg, Progress, SourceOptions, TargetOptions, check_options, select
+from trtllm_export.output.mending import out_of_date
+from trtllm_export.output.places import local_output
+from trtllm_export.output.records import fingerprint, is_cut, records_of
+from trtllm_export.output.steps import Steps, export_digest, folder_digest, read_steps, write_steps
 from trtllm_export.plan.plan import Plan
-from trtllm_export.sources.locate import canonical_name, locate
-from trtllm_export.storage.documents import json_bytes, read_json
-from trtllm_export.storage.files import File
+from trtllm_export.sources.locate import locate
+from trtllm_export.storage.files import DiskFolder
+from trtllm_export.storage.versions import Versions, changed_while_read
+from trtllm_export.stream.staging import Staging
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-STEPS = "steps.json"
 
 
 class ExportOptions(SourceOptions, TargetOptions, BuildOptions, total=False):
@@ -43,15 +44,7 @@ class Export:
     notes: list[str] = field(default_factory=list)
 
 
-class _Steps(msgspec.Struct):
-    """Fingerprints of the inputs of finished steps. The build's is in the engine's own record."""
-
-    format_version: Literal[1] = 1
-    converted: str = ""
-    checkpoint: str = ""  # the one in its export.json, in case it has been replaced since
-    verified: str = ""
-
-
+@normalises_arguments
 def export(
     source: PathArg,
     out: PathArg,
@@ -67,88 +60,138 @@ def export(
 ) -> Export:
     """Write `out/checkpoint` and `out/engine`. Whatever would stop a later step is refused before the first."""
     check_options(options, ExportOptions)
-    if out == "":  # as from a variable that was never set; Path would take it for the working directory
-        raise ExportError("-o is empty", "Name the folder to write.")
-    out = Path(out).expanduser()
+    out = local_output(out)
     if options.get("format") == "nemo":
         raise ExportError("export cannot write --format nemo", "Use `convert` for that.")
-    if ready := open_trtllm_checkpoint(source):
+    with Versions().watching() as versions:
+        ready = open_trtllm_checkpoint(source)
+    if ready:
         _refuse_changes(ready, {**options, "against": against}, no_engine)
-        check_outside(ready, out / engine_folder)
-        result = Export(ready.path, out / engine_folder)
-        tokenizer = checkpoint_tokenizer(ready, options.get("tokenizer"), options.get("no_tokenizer", False))
-        inputs = _fingerprint(_stamps(ready.path), tokenizer.files)
-        _BuildStep(source, ready.parts, inputs, out / engine_folder, options, overwrite).run(result, tokenizer, status)
-        return result
+        return _build_only(ready, versions, out / engine_folder, options, overwrite, status)
 
-    builds = not no_engine and options.get("format") != "hf"
-    if options.get("format") == "hf" and (given := _given(select(options, BuildOptions))):
+    is_hf = options.get("format") == "hf"
+    if is_hf and (given := _given(select(options, BuildOptions))):
         raise ExportError(f"--format hf has no engine, so {given} would do nothing", "Leave one or the other out.")
-    result = Export(out / "checkpoint", out / engine_folder if builds else None)
-    conversion_options: ConvertOptions = select(options, ConvertOptions)
-    planned = convert(source, result.checkpoint, overwrite=True, dry_run=True, **conversion_options)
-    if planned.checkpoint.adapter:
+    result = Export(out / "checkpoint", None if no_engine or is_hf else out / engine_folder)
+    # With --no-engine too: a later run may build from the same checkpoint.
+    converter = Converter(source, result.checkpoint, overwrite, select(options, ConvertOptions), for_engine=not is_hf)
+    if converter.conversion.checkpoint.adapter:
         raise ExportError(f"{source} is an adapter", "Export its base model, with --lora or --adapter.")
-    inputs, done = _conversion_inputs(planned, conversion_options), _read_steps(out)
-    converted = done.converted == inputs and _is_intact(result.checkpoint, done.checkpoint)
-    if not converted and not overwrite and read_manifest(result.checkpoint):
-        raise _out_of_date(result.checkpoint)
+    done = read_steps(out)
     if not no_verify:
         _check_verifier(against, options.get("device", "cpu"))
-    building = result.engine and _BuildStep(source, _parts(planned.plan), inputs, result.engine, options, overwrite)
-    del planned  # it may hold an expanded archive on disk
+    building = None
+    if result.engine:
+        building = _BuildStep(source, _parts(converter.conversion.plan), result.engine, options, overwrite)
+        if (earlier := export_digest(result.checkpoint)) or not (result.engine / RECORD).exists():
+            building.check(earlier)
 
-    if converted:
-        status(f"{result.checkpoint} is up to date")
-    else:
-        conversion = convert(source, result.checkpoint, overwrite=overwrite, progress=progress, **conversion_options)
-        manifest = read_manifest(result.checkpoint)
-        done = _write_steps(out, _Steps(converted=inputs, checkpoint=manifest.fingerprint if manifest else ""))
-        result.steps.append("convert")
-        result.notes += conversion.notes
-        del conversion
-    if not no_verify:
-        original = source if against is None else against
-        verified = _fingerprint(inputs, canonical_name(original), _stamps(against))
-        if done.verified == verified:
-            status(f"{result.checkpoint} is already verified")
-        else:
-            _verify(result, original, options.get("device", "cpu"), status)
-            _write_steps(out, msgspec.structs.replace(done, verified=verified))
+    _convert(converter, done, result, progress, status)
+    write_steps(out, done)
+    source_versions = converter.versions
+    del converter  # it may hold an expanded archive on disk
     if building:
-        building.run(result, checkpoint_tokenizer(require_checkpoint(result.checkpoint)), status)
-    elif not converted and (out / engine_folder).exists():
+        building.check(done.checkpoint)
+    if not no_verify:
+        with source_versions.watching():
+            _verify(source, against, done, result, options, status)
+        write_steps(out, done)
+    if building:
+        with building.inputs.watching():
+            checkpoint = require_checkpoint(result.checkpoint)
+            tokenizer = checkpoint_tokenizer(checkpoint)
+            if export_digest(result.checkpoint) != done.checkpoint:
+                raise changed_while_read(str(result.checkpoint))
+        building.run(checkpoint, tokenizer, result, status)
+    elif "convert" in result.steps and (out / engine_folder).exists():
         result.notes.append(f"{out / engine_folder} was built from an earlier checkpoint.")
     return result
 
 
+def _build_only(
+    ready: TrtllmCheckpoint, versions: Versions, engine: Path, options: ExportOptions, overwrite: bool, status: Status
+) -> Export:
+    check_outside(ready, engine)
+    result, building = Export(ready.path, engine), _BuildStep(ready.path, ready.parts, engine, options, overwrite)
+    with versions.watching(), building.inputs.watching():
+        tokenizer = checkpoint_tokenizer(ready, options.get("tokenizer"), options.get("no_tokenizer", False))
+        building.check(fingerprint(folder_digest(ready.root), tokenizer.files))
+    building.run(ready, tokenizer, result, status)
+    return result
+
+
+def _convert(converter: Converter, done: Steps, result: Export, progress: Progress | None, status: Status) -> None:
+    """Afterwards the checkpoint's files are as its export.json says, and are what the source gives."""
+    inputs = _inexact_inputs(converter)
+    is_known = inputs and (done.converted, done.checkpoint) == (inputs, export_digest(result.checkpoint))
+    manifest = read_manifest(result.checkpoint) if is_known else None
+    if (manifest and not check_files(result.checkpoint, manifest)) or converter.write(progress, True).was_up_to_date:
+        status(f"{result.checkpoint} is up to date")
+    else:
+        result.steps.append("convert")
+        result.notes += converter.conversion.notes
+    done.converted, done.checkpoint = inputs, export_digest(result.checkpoint)
+
+
+def _inexact_inputs(converter: Converter) -> str:
+    """Calibrating is slow and, like merging, rounds differently on other machines, so these go by their inputs.
+
+    Any other conversion is known by its result, which costs the first run nothing.
+    """
+    checkpoint, plan, finder = converter.conversion.checkpoint, converter.conversion.plan, converter.scale_finder
+    texts = finder.texts if finder else None
+    if texts is None and not checkpoint.merged:
+        return ""
+    tokenizer = checkpoint.tokenizer.files() if checkpoint.tokenizer else {}
+    planned = converter.describe(tokenizer).fingerprint
+    return fingerprint(planned, plan.documents, checkpoint.generation, texts, records_of(checkpoint.weights.files))
+
+
 class _BuildStep:
-    """Making one checks all that a build needs, short of the checkpoint's files."""
+    """Making one checks all that a build needs, short of the checkpoint's files and the place to write."""
 
     def __init__(
-        self, label: object, parts: dict[str, Part], inputs: str, out: Path, options: ExportOptions, overwrite: bool
+        self, label: object, parts: dict[str, Part], out: Path, options: ExportOptions, overwrite: bool
     ) -> None:
-        self.out, self.overwrite = out, overwrite
-        self.recipe = recipe = make_recipe(parts, select(options, BuildOptions))
+        self.out, self.staging, self.inputs = out, Staging(out, overwrite, ENGINE_OF_OURS), Versions()
+        with self.inputs.watching():
+            self.recipe = recipe = make_recipe(parts, select(options, BuildOptions))
+            adapters = {str(adapter): folder_digest(DiskFolder(adapter)) for adapter in recipe.adapters}
         self.builder = builder = check_builder(label, parts, recipe)
-        adapters = [_stamps(adapter) for adapter in recipe.adapters]
-        self.fingerprint = _fingerprint(inputs, recipe.flags, adapters, builder.tool.version, builder.gpus[0].name)
-        try:
-            record = open_engine(out).record
-        except ExportError:
-            record = None
-        self.is_done = record is not None and record.fingerprint == self.fingerprint
-        if record and not self.is_done and not overwrite:
-            raise _out_of_date(out)
-        if not self.is_done:
-            engine_staging(out, overwrite).require_room(builder.engine_bytes)
+        flags = {name: [adapters.get(word, word) for word in words] for name, words in recipe.flags.items()}
+        self._method = fingerprint(flags, builder.tool.version, builder.gpus[0].name)
+        self._fingerprint, self._is_done = "", False
 
-    def run(self, result: Export, tokenizer: TokenizerFiles, status: Status) -> None:
-        if self.is_done:
+    def check(self, checkpoint_digest: str) -> None:
+        """Find whether the engine of that checkpoint is there. If not, refuse a place that cannot take it."""
+        self._fingerprint = fingerprint(checkpoint_digest, self._method)
+        is_ours = not self.staging.is_interrupted and ENGINE_OF_OURS(self.out) is not None
+        record = read_record(self.out) if is_ours and not is_cut(self.out / RECORD) else None
+        self._is_done = record is not None and record.fingerprint == self._fingerprint and self._is_intact(record)
+        if self._is_done:
+            return
+        if record and record.fingerprint != self._fingerprint and not self.staging.overwrite:
+            raise out_of_date(self.out)
+        self.staging.check_destination()
+        self.staging.require_room(self.builder.engine_bytes)
+
+    def _is_intact(self, record: EngineRecord) -> bool:
+        root, lost = DiskFolder(self.out), []
+        for name, written in record.files.items():
+            if difference := self.staging.checksums.difference(root.file(name), written):
+                lost.append(f"{name} {difference}.")
+        if lost and not self.staging.overwrite:
+            advice = "Move away or delete what has changed, and pass --overwrite to build it again."
+            raise ExportError(f"{self.out} is not as it was built", *lost[:5], advice)
+        return not lost
+
+    def run(self, checkpoint: TrtllmCheckpoint, tokenizer: TokenizerFiles, result: Export, status: Status) -> None:
+        if self._is_done:
             status(f"{self.out} is up to date")
             return
-        checkpoint, staging = require_checkpoint(result.checkpoint), engine_staging(self.out, self.overwrite)
-        built = run_build(checkpoint, staging, self.recipe, self.builder, tokenizer, status, self.fingerprint)
+        built = run_build(
+            checkpoint, self.staging, self.recipe, self.builder, tokenizer, status, self.inputs, self._fingerprint
+        )
         result.steps.append("build")
         result.notes += built.notes
 
@@ -170,13 +213,6 @@ def _refuse_changes(checkpoint: TrtllmCheckpoint, options: dict[str, Any], no_en
         raise ExportError(summary, "With --no-engine there is nothing to do.")
 
 
-def _out_of_date(folder: Path) -> ExportError:
-    return ExportError(
-        f"{folder} is not the result of these inputs and options",
-        "Pass --overwrite to redo the steps that changed, or choose another -o.",
-    )
-
-
 def _parts(plan: Plan) -> dict[str, Part]:
     parts = {}
     for path, config in plan.documents.items():
@@ -185,52 +221,6 @@ def _parts(plan: Plan) -> dict[str, Part]:
             sizes = [file.size for file in plan.files if file.path.rpartition("/")[0] == folder]
             parts[folder] = Part(config, typed(config, ModelConfig, path), sizes)
     return parts
-
-
-def _conversion_inputs(planned: Conversion, options: ConvertOptions) -> str:
-    """The export's own fingerprint covers FP8 scales, which a dry run does not measure; this covers their source."""
-    checkpoint = planned.checkpoint
-    tokenizer = checkpoint.tokenizer.files() if checkpoint.tokenizer else {}
-    described = describe_export(checkpoint, planned.plan, options, tokenizer, [])
-    others = [_stamps(options.get("calibration")), _stamps(options.get("lora")), checkpoint.generation]
-    return _fingerprint(described.fingerprint, planned.plan.documents, others)
-
-
-def _is_intact(folder: Path, fingerprint: str) -> bool:
-    """By size alone: checksums are part of the verification."""
-    manifest = read_manifest(folder)
-    if manifest is None or manifest.fingerprint != fingerprint:
-        return False
-    files = ((folder / name, record.size) for name, record in manifest.files.items())
-    return all(path.is_file() and path.stat().st_size == size for path, size in files)
-
-
-def _stamps(path: PathArg | None) -> list[tuple[int, int]]:
-    if path is None:
-        return []
-    files = sorted(file for file in (Path(path), *Path(path).glob("**/*")) if file.is_file())
-    return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
-
-
-def _fingerprint(*inputs: object) -> str:
-    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-
-
-def _read_steps(out: Path) -> _Steps:
-    path = out / STEPS
-    if not path.is_file():
-        return _Steps()
-    document = read_json(File.at(path))
-    if "converted" not in document:
-        raise ExportError(f"{path} is not this command's record", "Move it away, or choose another -o.")
-    return typed(document, _Steps, path)
-
-
-def _write_steps(out: Path, steps: _Steps) -> _Steps:
-    unfinished = out / f".{STEPS}.partial"
-    unfinished.write_bytes(json_bytes(msgspec.to_builtins(steps)))
-    unfinished.replace(out / STEPS)
-    return steps
 
 
 def _check_verifier(against: PathArg | None, device: str) -> None:
@@ -246,11 +236,28 @@ def _check_verifier(against: PathArg | None, device: str) -> None:
         locate(against)  # a hub name is fetched; anything else is refused
 
 
-def _verify(result: Export, original: PathArg, device: str, status: Status) -> None:
+def _original_digest(against: PathArg) -> str:
+    if checkpoint := open_trtllm_checkpoint(against):
+        return folder_digest(checkpoint.root)
+    location = locate(against)
+    return folder_digest(location.folder, only=location.name)
+
+
+def _verify(
+    source: PathArg, against: PathArg | None, done: Steps, result: Export, options: ExportOptions, status: Status
+) -> None:
+    """The source needs no digest of its own here: the checkpoint has just been shown to be what it gives."""
+    inputs = fingerprint(done.checkpoint, None if against is None else _original_digest(against))
+    if done.verified == inputs:
+        status(f"{result.checkpoint} is already verified")
+        return
     from trtllm_export.runtime.verification import verify
 
+    original = source if against is None else against
+    # export.json may name the places where an earlier run had its copies.
+    reading: SourceOptions = select(options, SourceOptions) if against is None else {}
     status(f"verifying {result.checkpoint} against {original}")
-    verification = verify(result.checkpoint, original, device=device)
+    verification = verify(result.checkpoint, original, device=options.get("device", "cpu"), **reading)
     if not verification.passed:
         raise ExportError(
             f"{result.checkpoint} failed verification against {original}",
@@ -258,5 +265,6 @@ def _verify(result: Export, original: PathArg, device: str, status: Status) -> N
             "`trtllm-export verify` gives the whole report.",
         )
     status(f"{result.checkpoint} passed verification")
+    done.verified = inputs
     result.steps.append("verify")
     result.notes += verification.notes

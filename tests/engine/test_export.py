@@ -33,7 +33,7 @@ def test_a_rerun_repeats_only_the_steps_that_changed(machine, source, tmp_path):
     machine.set(version="1.1.0")
     assert export(source, out, max_batch_size=2, tp=2, overwrite=True).steps == ["build"]
     os.utime(source, (0, 0))
-    assert export(source, out, max_batch_size=2, tp=2, overwrite=True).steps == ALL
+    assert export(source, out, max_batch_size=2, tp=2).steps == []
 
 
 def test_a_failed_build_costs_only_the_build(machine, source, tmp_path):
@@ -103,7 +103,7 @@ def test_a_job_file_holds_the_same_options(machine, source, tmp_path, command):
         ("max_batch: 2", "Did you mean max-batch-size?"),
         ("tp: 2.5", "wrong value for tp"),
         ("tp: true", "wrong value for tp"),
-        ("dtype: bf16", "'bfloat16'"),
+        ("dtype: bf17", "'bfloat16'"),
         ("out: 1.10", "Put it in quotes"),
         ("out: ''", "wrong value for out"),
         (r'out: "runs\01"', "wrong value for out"),

@@ -34,14 +34,16 @@ def command(source: str, out: str, dry_run: bool, **options: Any) -> None:
     if dry_run:
         _show_plan(conversion)
         return
-    kept = f", {conversion.kept} of {len(conversion.files)} weight files kept from an earlier run" * bool(
-        conversion.kept
-    )
+    if conversion.was_up_to_date:
+        click.echo(f"{out} is up to date: {_summary(conversion)}.")
+        return
+    kept = ""
+    if conversion.kept:
+        kept = f", {conversion.kept} of {len(conversion.files)} weight files kept from an earlier run"
     click.echo(f"Wrote {out}: {_summary(conversion)}, in {time.monotonic() - started:.1f} s{kept}.")
     if missing := conversion.missing_ranks:
-        click.echo(
-            f"It is complete once other jobs have written rank{'s' * (len(missing) > 1)} {listing(missing, 'and')}."
-        )
+        ranks = "ranks" if len(missing) > 1 else "rank"
+        click.echo(f"It is complete once other jobs have written {ranks} {listing(missing, 'and')}.")
 
 
 def _summary(conversion: "Conversion") -> str:
@@ -58,5 +60,5 @@ def _show_plan(conversion: "Conversion") -> None:
     width = max(len(name) for name, _ in rows)
     for name, detail in rows:
         click.echo(f"  {name:{width}}  {detail}".rstrip())
-    verdict = ", which is too little" * (conversion.size > conversion.free_bytes)
+    verdict = ", which is too little" if conversion.size > conversion.free_bytes else ""
     click.echo(f"Disk needed: {format_bytes(conversion.size)}. Free: {format_bytes(conversion.free_bytes)}{verdict}.")

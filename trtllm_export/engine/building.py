@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from trtllm_export.arguments import normalises_arguments
 from trtllm_export.engine import process
 from trtllm_export.engine.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.engine.flags import BuildOptions
-from trtllm_export.engine.folder import CONTENTS, RECORD, EngineRecord, is_engine, open_engine, owned_by, read_record
+from trtllm_export.engine.folder import ENGINE_OF_OURS, LOG, RECORD, EngineRecord, is_engine, open_engine, read_record
 from trtllm_export.engine.process import Status, quiet
 from trtllm_export.engine.recipe import Builder, Recipe, check_builder, make_recipe
 from trtllm_export.engine.tokenizer_files import TokenizerFiles, checkpoint_tokenizer, write_files
@@ -22,14 +23,17 @@ from trtllm_export.engine.toolchain import in_container
 from trtllm_export.errors import ExportError, damaged
 from trtllm_export.manifest import check_files, read_manifest
 from trtllm_export.options import PathArg, check_options
+from trtllm_export.output.places import local_output
+from trtllm_export.output.records import is_cut
 from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.safetensors import read_safetensors
+from trtllm_export.storage.versions import Versions
 from trtllm_export.stream.staging import Staging
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-LOG, TIMING_CACHE = "build.log", "timing.cache"
+TIMING_CACHE = "timing.cache"
 REPORT_SECONDS = 15
 
 
@@ -40,6 +44,7 @@ class Build:
     notes: list[str]
 
 
+@normalises_arguments
 def build(
     checkpoint: PathArg,
     out: PathArg,
@@ -55,15 +60,18 @@ def build(
 ) -> Build:
     """`tp` and `pp` only confirm the checkpoint's split. A dry run needs neither TensorRT-LLM nor a GPU."""
     check_options(options, BuildOptions)
-    source, out = require_checkpoint(checkpoint), Path(out).expanduser()
-    source.check_split(tp, pp)
-    recipe = make_recipe(source.parts, options)
-    if dry_run:
-        return _rehearse(source, out, recipe)
+    out = local_output(out)
+    with Versions().watching() as inputs:
+        source = require_checkpoint(checkpoint)
+        source.check_split(tp, pp)
+        recipe = make_recipe(source.parts, options)
+        if dry_run:
+            return _rehearse(source, out, recipe)
+        files = checkpoint_tokenizer(source, tokenizer, no_tokenizer)
     check_outside(source, out)
-    staging = engine_staging(out, overwrite)
-    files = checkpoint_tokenizer(source, tokenizer, no_tokenizer)
-    return run_build(source, staging, recipe, check_builder(checkpoint, source.parts, recipe), files, status)
+    staging = Staging(out, overwrite, ENGINE_OF_OURS)
+    staging.check_destination()
+    return run_build(source, staging, recipe, check_builder(checkpoint, source.parts, recipe), files, status, inputs)
 
 
 def _check_weights(checkpoint: TrtllmCheckpoint) -> None:
@@ -80,12 +88,6 @@ def _check_weights(checkpoint: TrtllmCheckpoint) -> None:
 def check_outside(checkpoint: TrtllmCheckpoint, out: Path) -> None:
     if out.resolve().is_relative_to(checkpoint.path.resolve()):
         raise ExportError(f"{out} lies in the checkpoint, which is never written to", "Choose another -o.")
-
-
-def engine_staging(out: Path, overwrite: bool) -> Staging:
-    staging = Staging(out, overwrite, owned_by(RECORD, CONTENTS))
-    staging.check_destination()
-    return staging
 
 
 def require_checkpoint(path: PathArg) -> TrtllmCheckpoint:
@@ -107,10 +109,15 @@ def run_build(
     builder: Builder,
     tokenizer: TokenizerFiles,
     status: Status,
+    inputs: Versions,
     fingerprint: str = "",
 ) -> Build:
-    """After a failure the staging folder keeps the log, and the timing cache for the next attempt."""
-    _check_weights(checkpoint)
+    """After a failure the staging folder keeps the log, and the timing cache for the next attempt.
+
+    trtllm-build reads by path, so the engine is published only if `inputs` and the weights stayed as they were.
+    """
+    with inputs.watching():
+        _check_weights(checkpoint)
     record = EngineRecord(
         tensorrt_llm=builder.tool.version,
         gpu=builder.gpus[0].name,
@@ -126,8 +133,9 @@ def run_build(
     # Timings from another release or kind of GPU would be rejected, and a job may be resubmitted anywhere.
     cache = staging.work / f"{zlib.crc32(f'{record.tensorrt_llm} {record.gpu}'.encode()):08x}.cache"
     commands = []
-    with staging, _cleared(folder, view):
+    with staging, _cleared(staging, folder, view):
         staging.keep = log.exists
+        staging.check_destination()
         staging.require_room(builder.engine_bytes + (sum(checkpoint.rank_bytes) if checkpoint.path.is_file() else 0))
         log.write_bytes(b"")
         _reuse_timings(staging.out, cache, record)
@@ -147,13 +155,14 @@ def run_build(
         shutil.copyfile(log, folder / LOG)
         if cache.exists():
             shutil.copyfile(cache, folder / TIMING_CACHE)
+        inputs.check()
         staging.publish()
         staging.keep = lambda: False
     return Build(Path(staging.label), commands, record.notes)
 
 
 @contextmanager
-def _cleared(*folders: Path) -> Iterator[None]:
+def _cleared(staging: Staging, *folders: Path) -> Iterator[None]:
     """Beforehand too, since a run that was killed outright cleared nothing."""
 
     def clear() -> None:
@@ -164,12 +173,13 @@ def _cleared(*folders: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        clear()
+        if not staging.is_interrupted:  # or the next run could not tell how far the swap had got
+            clear()
 
 
 def _reuse_timings(out: Path, cache: Path, record: EngineRecord) -> None:
     """Timing kernels is the slow part of a build."""
-    old = read_record(out)
+    old = None if is_cut(out / RECORD) else read_record(out)
     alike = old and (old.tensorrt_llm, old.gpu) == (record.tensorrt_llm, record.gpu)
     if alike and (out / TIMING_CACHE).is_file() and not cache.exists():
         shutil.copyfile(out / TIMING_CACHE, cache)

@@ -1,6 +1,5 @@
 """An engine folder: what trtllm-build writes, and the record that `build` adds to it."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,18 @@ from msgspec import Struct, field
 from trtllm_export.engine.config import STACKS, BuildConfig, ModelConfig, typed
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
+from trtllm_export.output.ownership import RecordedFolder
+from trtllm_export.output.records import FileRecord, is_cut
 from trtllm_export.spec import Size
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import File
-from trtllm_export.stream.staging import Owned, marked_by
 
 RECORD = "engine.json"
 RECORD_VERSION = 1
 CONTENTS = r"rank\d+(\.engine|_managed_weights\.safetensors)|(generation_)?config\.json|quant_cfg\.json|build\.log"
 CONTENTS += r"|timing\.cache|encoder|decoder|lora|tokenizer"
+LOG = "build.log"
+ENGINE_OF_OURS = RecordedFolder(RECORD, CONTENTS, witness=LOG)
 
 
 class EngineRecord(Struct, kw_only=True):
@@ -32,6 +34,7 @@ class EngineRecord(Struct, kw_only=True):
     max_attention_window: list[Size] | None = None
     fingerprint: str = ""  # of everything that went in
     notes: list[str] = field(default_factory=list)
+    files: dict[str, FileRecord] = field(default_factory=dict)  # 0.1.0 recorded none
 
 
 class _EngineConfig(Struct):
@@ -125,6 +128,8 @@ def read_record(folder: Path) -> EngineRecord | None:
     path = folder / RECORD
     if not path.is_file():
         return None
+    if is_cut(path):
+        raise ExportError(f"{path} is empty or cut", "Copy the engine again, or build it again with --overwrite.")
     document = read_json(File.at(path))
     if document.get("format_version") != RECORD_VERSION:
         raise ExportError(
@@ -134,13 +139,5 @@ def read_record(folder: Path) -> EngineRecord | None:
     return typed(document, EngineRecord, path)
 
 
-def owned_by(record: str, contents: str) -> Owned:
-    """A folder that holds `record` is ours, but of what else is in it only the names that match `contents`."""
-
-    def owned(folder: Path) -> list[str] | None:
-        names = marked_by(record)(folder)
-        if names is None:
-            return None
-        return [name for name in names if name == record or re.fullmatch(contents, name.partition("/")[0])]
-
-    return owned
+def owned_by(record: str, contents: str) -> RecordedFolder:
+    return RecordedFolder(record, contents)

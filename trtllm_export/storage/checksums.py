@@ -1,7 +1,7 @@
 """CRC-32 of a file whose pieces pass by in any order, on any thread."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32, crc32_combine
@@ -28,12 +28,27 @@ def add_span(spans: list[Span], start: int, size: int, crc: int) -> None:
 
 def file_crc(file: File, known: Iterable[Span] = ()) -> int:
     """Only the bytes that no known span covers are read."""
+    return _joined(file.size, known, lambda start, size, crc: _continue_crc(file.part(start, size), crc))
+
+
+def sparse_crc(size: int, known: Iterable[Span]) -> int:
+    """Of a file that holds zeros wherever no known span lies."""
+    return _joined(size, known, _continue_with_zeros)
+
+
+def _joined(size: int, known: Iterable[Span], over_gap: Callable[[int, int, int], int]) -> int:
     position = crc = 0
-    for span in [*sorted(known), Span(file.size, 0, 0)]:
+    for span in [*sorted(known), Span(size, 0, 0)]:
         if span.start >= position:
             if span.start > position:
-                crc = _continue_crc(file.part(position, span.start - position), crc)
+                crc = over_gap(position, span.start - position, crc)
             crc, position = crc32_combine(crc, span.crc, span.size), span.start + span.size
+    return crc
+
+
+def _continue_with_zeros(start: int, size: int, crc: int) -> int:
+    for done in range(0, size, _BLOCK):
+        crc = crc32(bytes(min(_BLOCK, size - done)), crc)
     return crc
 
 

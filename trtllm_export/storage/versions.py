@@ -25,8 +25,12 @@ class Version(NamedTuple):
         return Version(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def changed_while_read(path: str) -> ExportError:
-    return ExportError(
+class FileChanged(ExportError):
+    """A file is no longer the one that was first seen at its path."""
+
+
+def changed_while_read(path: str) -> FileChanged:
+    return FileChanged(
         f"{path} changed while it was being read",
         "It was written to, replaced or removed. Wait until nothing writes to it, then run the same command again.",
     )

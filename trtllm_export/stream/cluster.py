@@ -7,6 +7,7 @@ from pathlib import Path
 from trtllm_export.errors import ExportError, needs_extra
 from trtllm_export.options import Progress
 from trtllm_export.plan.plan import WeightFile
+from trtllm_export.storage.versions import FileChanged
 from trtllm_export.stream.writer import write_weights
 
 
@@ -49,6 +50,9 @@ def write_weights_on_ray(
                 done += file.size
     except RayError as error:
         cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, FileChanged):
+            advice = "Or a Ray worker sees another file there: every node needs the source on a shared file system."
+            raise FileChanged(cause.summary, *cause.details, advice) from None
         if isinstance(cause, ExportError | OSError) and not isinstance(cause, FileNotFoundError):
             raise cause from None
         raise ExportError(

@@ -3,7 +3,9 @@
 import ctypes
 import errno
 import os
+from typing import NamedTuple
 
+from trtllm_export.storage.files import named, naming
 from trtllm_export.storage.reading import Array
 
 _LONGEST_WRITE = 1 << 19  # longer writes take larger runs of pages, which a virtual machine is slow to supply
@@ -21,8 +23,25 @@ def reserve(descriptor: int, size: int) -> None:
     os.ftruncate(descriptor, size)
 
 
-def write_block(descriptor: int, offset: int, block: bytes | Array) -> None:
-    data = memoryview(block if isinstance(block, bytes) else block.data).cast("B")
-    while data:
-        count = os.pwrite(descriptor, data[:_LONGEST_WRITE], offset)
-        data, offset = data[count:], offset + count
+class Sink(NamedTuple):
+    """An open file. One without a descriptor drops what it is given, for when only the checksum is wanted."""
+
+    path: str = ""
+    descriptor: int | None = None
+
+    def write(self, offset: int, block: bytes | Array) -> None:
+        if self.descriptor is None:
+            return
+        data = memoryview(block if isinstance(block, bytes) else block.data).cast("B")
+        try:
+            while data:
+                count = os.pwrite(self.descriptor, data[:_LONGEST_WRITE], offset)
+                data, offset = data[count:], offset + count
+        except OSError as error:
+            raise named(error, self.path) from None
+
+    def flush(self) -> None:
+        """NFS reports a failed write on close."""
+        if self.descriptor is not None:
+            with naming(self.path):
+                os.close(os.dup(self.descriptor))

@@ -19,7 +19,7 @@ from trtllm_export.plan.views import Part, View
 from trtllm_export.storage.checksums import Span, add_span
 from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overlap
 from trtllm_export.stream.bands import BandReader, cut
-from trtllm_export.stream.disk import write_block
+from trtllm_export.stream.disk import Sink
 from trtllm_export.stream.memory import read_planned_bits
 
 JOB_BYTES = 32 << 20
@@ -49,11 +49,11 @@ class Scatter(NamedTuple):
     def files(self) -> frozenset[int]:
         return frozenset(route.file for route in self.routes)
 
-    def run(self, descriptors: Sequence[int]) -> Outcome:
+    def run(self, sinks: Sequence[Sink]) -> Outcome:
         written: dict[Route, list[Span]] = {route: [] for route in self.routes}
-        copies: dict[tuple[Part, str], list[tuple[int, int, list[Span]]]] = defaultdict(list)
+        copies: dict[tuple[Part, str], list[tuple[Sink, int, list[Span]]]] = defaultdict(list)
         for (file, offset, dtype, part), spans in written.items():  # what many ranks hold alike is cast only once
-            copies[part._replace(top=0), dtype].append((descriptors[file], offset, spans))
+            copies[part._replace(top=0), dtype].append((sinks[file], offset, spans))
         with BandReader() as reader:
             for band in reader.bands(self.tensor, [part for part, _ in copies], self.rows):
                 for (part, dtype), places in copies.items():
@@ -61,9 +61,9 @@ class Scatter(NamedTuple):
                         block, crc = reader.render(band, part, rows, dtype)
                         crc = crc32(block.data) if crc is None else crc
                         skipped = (rows.start - part.rows.start) * block.shape[1] * block.itemsize
-                        for descriptor, offset, spans in places:
+                        for sink, offset, spans in places:
                             add_span(spans, offset + skipped, block.nbytes, crc)
-                            write_block(descriptor, offset + skipped, block)
+                            sink.write(offset + skipped, block)
         return Outcome([(route.file, spans) for route, spans in written.items()], reader.seen)
 
 
@@ -81,9 +81,9 @@ class Assembly(NamedTuple):
     def units(self) -> tuple[Locator, ...]:
         return ()  # it verifies its own
 
-    def run(self, descriptors: Sequence[int]) -> Outcome:
+    def run(self, sinks: Sequence[Sink]) -> Outcome:
         block = read_planned_bits(self.tensor, self.rows)
-        write_block(descriptors[self.file], self.offset, block)
+        sinks[self.file].write(self.offset, block)
         return Outcome([(self.file, [Span(self.offset, block.nbytes, crc32(block.data))])])
 
 

@@ -5,18 +5,16 @@ import json
 import pickle
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
 import torch
 from isal.isal_zlib import crc32
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from trtllm_export.manifest import MANIFEST_NAME, FileRecord, Manifest, encode_manifest, record_of
 from trtllm_export.options import Progress
 from trtllm_export.plan.plan import WeightFile
 from trtllm_export.stream.bands import cut
@@ -29,8 +27,13 @@ _NUMBERED = re.compile(r"(?<=\blayers\.)\d+\.|(?<=\bexperts\.)\d+\.")
 
 
 def write_nemo(
-    path: Path, weights: WeightFile, small_files: dict[str, bytes], manifest: Manifest, progress: Progress | None
+    path: Path,
+    weights: WeightFile,
+    small_files: dict[str, bytes],
+    describe: Callable[[dict[str, tuple[int, int]]], dict[str, bytes]],
+    progress: Progress | None,
 ) -> None:
+    """`describe` gets the size and CRC-32 of every member, and gives the members to add last."""
     folder = weights.path
     with open(path, "wb") as archive:
         archive.write(_header(".", 0, tarfile.DIRTYPE) + _header(f"./{folder}", 0, tarfile.DIRTYPE))
@@ -43,9 +46,8 @@ def write_nemo(
                 _BACKENDS | {"common_backend": "torch", "common_backend_version": 1}
             ).encode(),
         }
-        records = {f"{folder}/{_DATA}": record} | {name: record_of(data) for name, data in small_files.items()}
-        small_files[MANIFEST_NAME] = encode_manifest(msgspec.structs.replace(manifest, files=records))
-        for name, data in small_files.items():
+        records = {name: (len(data), crc32(data)) for name, data in small_files.items()}
+        for name, data in (small_files | describe({f"{folder}/{_DATA}": record} | records)).items():
             archive.write(_header(f"./{name}", len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE))
         archive.write(bytes(2 * tarfile.BLOCKSIZE))
 
@@ -76,7 +78,7 @@ def _saved(value: object) -> bytes:
 
 def _write_chunks(
     archive: BinaryIO, weights: WeightFile, progress: Progress | None
-) -> tuple[metadata.Metadata, FileRecord]:
+) -> tuple[metadata.Metadata, tuple[int, int]]:
     """Layers, and then experts, are stacked along leading axes."""
     entries: dict[str, metadata.TensorStorageMetadata] = {}
     places = {}
@@ -99,4 +101,4 @@ def _write_chunks(
                 progress(min(position, weights.size), weights.size)
             position, crc = position + archive.write(blob), crc32(blob, crc)
     index = metadata.Metadata(dict(entries), planner_data={key: (key,) for key in entries}, storage_data=places)
-    return index, FileRecord(position, f"{crc:08x}")
+    return index, (position, crc)

@@ -2,7 +2,7 @@
 
 Work goes on in a hidden folder beside the output, and ends with a rename. Where the output cannot be renamed (a mount
 point, the working directory, a folder that jobs share), the hidden folder lies inside it and the files are moved up,
-config.json last. Either way a complete result is first marked as ready, so that a later run can finish the move.
+config.json last.
 """
 
 from __future__ import annotations
@@ -12,16 +12,25 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from trtllm_export.errors import ExportError, format_bytes, listing
+from trtllm_export.errors import ExportError, format_bytes
 from trtllm_export.options import PathArg
+from trtllm_export.output.ownership import (
+    WORK_INSIDE,
+    Owned,
+    RecordedFolder,
+    check_duplicated,
+    check_unchanged,
+    is_vacant,
+)
+from trtllm_export.output.places import copy_access, local_output
+from trtllm_export.output.records import Checksums
+from trtllm_export.output.swapping import Swap, inherit_access
+from trtllm_export.storage.files import named
 
-Owned = Callable[[Path], Collection[str] | None]  # the files of an earlier output of ours; None for anything else
-WORK_INSIDE = ".trtllm-export.partial"
-_UNSEEN = {WORK_INSIDE, ".DS_Store", "lost+found"}
 _LOCK_PATIENCE = 2.0  # seconds; a job that is leaving holds the lock for a moment
 
 
@@ -32,32 +41,44 @@ class Staging:
         self, out: PathArg, overwrite: bool, owned: Owned, shared: bool = False, is_file: bool = False
     ) -> None:
         self.label = os.fspath(out)
-        self.out = Path(os.path.realpath(os.path.expanduser(out)))
+        self.out = Path(os.path.realpath(local_output(out)))
         self.overwrite, self.owned, self.shared, self.is_file = overwrite, owned, shared, is_file
         fixed = os.path.ismount(self.out) or self.out == Path.cwd() or not os.access(self.out.parent, os.W_OK)
         self.inside = not is_file and (shared or (self.out.is_dir() and (fixed or (self.out / WORK_INSIDE).is_dir())))
         self.work = self.out / WORK_INSIDE if self.inside else self.out.with_name(f".{self.out.name}{WORK_INSIDE}")
-        self.folder = self.work / "new"
+        self._swap = Swap(self.work, self.out)
+        self.folder = self._swap.new
+        self.checksums = Checksums()
         self.keep: Callable[[], bool] = lambda: False  # whether the work is worth resuming
         self._created = [folder for folder in self.work.parents if not folder.exists()]
 
-    def check_destination(self) -> None:
-        out = self.out
-        if not out.exists() or (out.is_dir() and not self.is_file and _is_empty(out)):
-            return
-        ours = self.owned(out) if out.is_dir() != self.is_file else None
-        if ours is None:
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether a run died while it published. Entering the staging puts that right."""
+        return self._swap.is_interrupted
+
+    def check_destination(self, by_checksum: bool = True) -> None:
+        """Refuse now what `publish` would. Files that are read now are read again then only if they were touched."""
+        if not self.is_interrupted:
+            self._replaceable(self.out, by_checksum)
+
+    def _replaceable(self, place: Path, by_checksum: bool = True, new: Path | None = None) -> list[str]:
+        """The files at `place`, if all of them may be replaced."""
+        if not place.exists() or (not self.is_file and is_vacant(place)):
+            return []
+        inventory = self.owned(place) if place.is_dir() != self.is_file else None
+        if inventory is None:
             raise ExportError(
                 f"{self.label} already exists, and is not this command's output",
                 "It is never replaced, even with --overwrite. Choose another -o, or remove it yourself.",
             )
         if not self.overwrite:
             raise ExportError(f"{self.label} already exists", "Pass --overwrite to replace it, or choose another -o.")
-        if strangers := sorted(set(_files_in(out)) - set(ours)):
-            raise ExportError(
-                f"{self.label} holds files that are not ours to replace: {listing(strangers, 'and', 5)}",
-                "Move them away, or choose another -o.",
-            )
+        if place.is_dir() and not os.access(place, os.W_OK):
+            raise ExportError(f"{self.label} is read-only", "Make it writable, or choose another -o.")
+        if inventory.files is not None:
+            return check_unchanged(self.label, place, inventory, self.checksums if by_checksum else None)
+        return check_duplicated(self.label, place, inventory.record, new, self.checksums) if new else []
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(folder for folder in self.work.parents if folder.exists())).free
@@ -70,8 +91,6 @@ class Staging:
             )
 
     def __enter__(self) -> Staging:
-        if not self.work.exists() and not self.shared:
-            self.check_destination()  # before anything is created in or beside a stranger's folder
         try:
             self._lock = self._acquire()
         except OSError as error:
@@ -88,7 +107,7 @@ class Staging:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         is_last = try_lock(self._lock, fcntl.LOCK_EX) and _is_at(self._lock, self.work / "lock")
-        if is_last and not self.keep() and not any((self.work / name).exists() for name in ("ready", "moving")):
+        if is_last and not self.keep() and not self.is_interrupted:
             self.clear()
             for name in ("turn", "lock"):
                 (self.work / name).unlink(missing_ok=True)
@@ -101,6 +120,8 @@ class Staging:
                 f"the disk is full: {self.label} could not be written",
                 f"{error.strerror}. Make room and run the same command again.",
             ) from error
+        if isinstance(error, OSError):
+            named(error, self.label)
 
     def clear(self) -> None:
         for entry in self.work.iterdir():
@@ -109,51 +130,59 @@ class Staging:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Jobs that share the output change its state one at a time, each first finishing a killed one's move."""
+        """Jobs that share the output change its state one at a time, each first settling a killed one's swap."""
         with open(self.work / "turn", "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            self._finish_publishing()
+            self._swap.settle()
             yield
 
-    def publish(self) -> None:
-        if not self.inside:
-            self.check_destination()  # it may have appeared meanwhile
-        self.folder.rename(self.work / "ready")
-        self._finish_publishing()
+    @contextmanager
+    def afresh(self) -> Iterator[Path]:
+        """Yield an empty folder, or the path of a file, that becomes the output if the block ends without an error."""
+        self.check_destination()  # before anything is created in or beside a stranger's folder
+        with self:
+            self.check_destination()
+            self.clear()
+            self.folder.mkdir()
+            yield self.folder / self.out.name if self.is_file else self.folder
+            self.publish()
 
-    def _finish_publishing(self) -> None:
-        ready, moving, old = (self.work / name for name in ("ready", "moving", "old"))
-        if ready.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            if self.inside:
-                old.mkdir()
-                for name in self.owned(self.out) or ():
-                    with suppress(FileNotFoundError):
-                        os.renames(self.out / name, old / name)  # which also removes the folders that it empties
-                ready.rename(moving)
-            elif self.is_file:
-                with suppress(FileNotFoundError):
-                    (ready / self.out.name).replace(self.out)
-                ready.rmdir()
-            else:
-                if self.out.is_dir() and (self.owned(self.out) is not None or _is_empty(self.out)):
-                    self.out.rename(old)
-                ready.rename(self.out)
-        if moving.exists():
-            for folder in moving.rglob("*"):
-                if folder.is_dir():
-                    (self.out / folder.relative_to(moving)).mkdir(parents=True, exist_ok=True)
-            for name in sorted(_files_in(moving), key=is_config):
-                (moving / name).replace(self.out / name)
-            shutil.rmtree(moving)
-        shutil.rmtree(old, ignore_errors=True)
+    def publish(self) -> None:
+        def check(place: Path) -> list[str]:
+            return self._replaceable(place, new=self.folder)
+
+        if isinstance(self.owned, RecordedFolder):
+            self.owned.seal(self.folder)
+        check(self.out)  # may take long, so each way of swapping looks again
+        new = self.folder / self.out.name if self.is_file else self.folder
+        inherit_access(self.out, new)
+        if self.is_file:
+            check(self.out)
+            new.replace(self.out)
+        elif self.inside:
+            self._swap.file_by_file(check(self.out))
+        else:
+            self._swap.by_renaming(check)
+
+    def add_to_output(self) -> None:
+        """In place of `publish`, where jobs have put their files straight into the output. Replaces nothing."""
+        self._swap.file_by_file([])
+
+    def _make_work(self) -> None:
+        """Beside an earlier output, the work is no more open than that is."""
+        is_beside = not self.inside and self.out.exists()
+        self.work.mkdir(0o700 if is_beside else 0o777, parents=True, exist_ok=True)
+        if is_beside and self.out.is_dir() and os.access(self.out, os.W_OK):
+            copy_access(self.out, self.work)
+        elif is_beside:
+            self.work.chmod(0o700)
 
     def _acquire(self) -> int:
         deadline = time.monotonic() + _LOCK_PATIENCE
         while True:
             # A job that is leaving may remove the folder at any moment.
             with suppress(FileNotFoundError):
-                self.work.mkdir(parents=True, exist_ok=True)
+                self._make_work()
                 lock = os.open(self.work / "lock", os.O_RDWR | os.O_CREAT, 0o666)
                 if try_lock(lock, fcntl.LOCK_SH if self.shared else fcntl.LOCK_EX) and _is_at(lock, self.work / "lock"):
                     return lock
@@ -181,39 +210,5 @@ def _is_at(descriptor: int, path: Path) -> bool:
     return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
 
 
-def _is_empty(folder: Path) -> bool:
-    return set(os.listdir(folder)) <= _UNSEEN
-
-
-def _files_in(folder: Path) -> Iterator[str]:
-    """Relative paths. A link to a folder counts as a file."""
-    for entry in folder.iterdir() if folder.is_dir() else ():
-        if entry.name not in _UNSEEN:
-            is_folder = entry.is_dir() and not entry.is_symlink()
-            yield from (f"{entry.name}/{path}" for path in _files_in(entry)) if is_folder else [entry.name]
-
-
-def is_config(path: str) -> bool:
-    """The file that makes a folder look complete, and so comes last and goes first."""
-    return path.rpartition("/")[2] == "config.json"
-
-
-def marked_by(marker: str) -> Owned:
-    """A folder is ours, with all that is in it, if it holds the file `marker`."""
-
-    def owned(folder: Path) -> list[str] | None:
-        names = sorted(_files_in(folder), key=lambda name: name == marker)
-        return names if marker in names else None
-
-    return owned
-
-
-@contextmanager
-def published(out: PathArg, overwrite: bool, owned: Owned, is_file: bool = False) -> Iterator[Path]:
-    """Yield an empty folder, or the path of a file, that becomes `out` if the block ends without an error."""
-    with Staging(out, overwrite, owned, is_file=is_file) as staging:
-        staging.check_destination()
-        staging.clear()
-        staging.folder.mkdir()
-        yield staging.folder / staging.out.name if is_file else staging.folder
-        staging.publish()
+def published(out: PathArg, overwrite: bool, owned: Owned) -> AbstractContextManager[Path]:
+    return Staging(out, overwrite, owned).afresh()

@@ -7,17 +7,19 @@ import struct
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
+
+from isal.isal_zlib import crc32
 
 from trtllm_export.options import Progress
 from trtllm_export.plan.plan import WeightFile
 from trtllm_export.plan.views import View
-from trtllm_export.storage.checksums import Span, add_span, file_crc, verify_storage
-from trtllm_export.storage.files import File
+from trtllm_export.storage.checksums import Span, add_span, sparse_crc, verify_storage
+from trtllm_export.storage.files import naming
 from trtllm_export.storage.tensors import Locator, Storage
-from trtllm_export.stream.disk import reserve, write_block
+from trtllm_export.stream.disk import Sink, reserve
 from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide
 
 Item = TypeVar("Item")
@@ -91,28 +93,34 @@ def write_weights(
     progress: Progress | None = None,
 ) -> None:
     """Fill the existing files at `paths`. `on_finished` gets each one, with its CRC-32, as soon as it is whole."""
+    with ExitStack() as stack:
+        sinks = [stack.enter_context(_opened(path, file.size)) for file, path in zip(files, paths, strict=True)]
+        for file, crc in stack.enter_context(closing(stream_weights(files, sinks, progress))):
+            on_finished(file, crc)
+
+
+def stream_weights(
+    files: Sequence[WeightFile], sinks: Sequence[Sink], progress: Progress | None = None
+) -> Generator[tuple[WeightFile, int], None, None]:
+    """Yield each file, with its CRC-32, as soon as its sink has all of it. Padding is never written."""
     jobs = list(divide(files))
     ledger, done, total = _Ledger(jobs), 0, sum(file.size for file in files)
+    constants = [_write_constants(file, sink) for file, sink in zip(files, sinks, strict=True)]
 
-    def finish(index: int) -> None:
-        os.close(os.dup(descriptors[index]))  # NFS reports a failed write on close
-        on_finished(files[index], file_crc(File.at(paths[index]), ledger.written.pop(index, ())))
+    def finished(index: int) -> tuple[WeightFile, int]:
+        sinks[index].flush()
+        return files[index], sparse_crc(files[index].size, [*constants[index], *ledger.written.pop(index, ())])
 
     with ExitStack() as stack:
-        descriptors = [stack.enter_context(_prepared(file, path)) for file, path in zip(files, paths, strict=True)]
         if any(route.part.update for job in jobs if isinstance(job, Scatter) for route in job.routes):
             from threadpoolctl import threadpool_limits
 
             stack.enter_context(threadpool_limits(1, "blas"))  # our own threads already fill the cores
         if progress:
             progress(0, total)
-        for index in ledger.idle(len(files)):
-            finish(index)
-        outcomes = in_order(lambda job: job.run(descriptors), jobs)
-        stack.callback(outcomes.close)
-        for job, outcome in outcomes:
-            for index in ledger.record(job, outcome):
-                finish(index)
+        yield from map(finished, ledger.idle(len(files)))
+        for job, outcome in stack.enter_context(closing(in_order(lambda job: job.run(sinks), jobs))):
+            yield from map(finished, ledger.record(job, outcome))
             done += sum(span.size for _, spans in outcome.written for span in spans)
             if progress:
                 progress(done, total)
@@ -121,16 +129,23 @@ def write_weights(
 
 
 @contextmanager
-def _prepared(file: WeightFile, path: Path) -> Iterator[int]:
-    """The file at its full size, with its header and scales. Padding is the zeros that are never written over."""
-    header, offsets = file.layout
+def _opened(path: Path, size: int) -> Iterator[Sink]:
     descriptor = os.open(path, os.O_WRONLY)
     try:
-        reserve(descriptor, file.size)
-        write_block(descriptor, 0, header)
-        for name, tensor in file.tensors.items():
-            if not isinstance(tensor.content, View):
-                write_block(descriptor, offsets[name], struct.pack(f"<{len(tensor.content)}f", *tensor.content))
-        yield descriptor
+        with naming(path):
+            reserve(descriptor, size)
+        yield Sink(str(path), descriptor)
     finally:
         os.close(descriptor)
+
+
+def _write_constants(file: WeightFile, sink: Sink) -> list[Span]:
+    """The header and the scales."""
+    header, offsets = file.layout
+    blocks = [(0, header)]
+    for name, tensor in file.tensors.items():
+        if not isinstance(tensor.content, View):
+            blocks.append((offsets[name], struct.pack(f"<{len(tensor.content)}f", *tensor.content)))
+    for offset, block in blocks:
+        sink.write(offset, block)
+    return [Span(offset, len(block), crc32(block)) for offset, block in blocks]

@@ -1,0 +1,58 @@
+"""steps.json: which steps of `export` are finished, and for what content."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from trtllm_export.errors import ExportError
+from trtllm_export.manifest import MANIFEST_NAME, inventory_of_export
+from trtllm_export.output.places import write_whole
+from trtllm_export.output.records import fingerprint, is_cut, records_of, walk
+from trtllm_export.storage.documents import json_bytes, read_json
+from trtllm_export.storage.files import File, Folder
+
+STEPS_NAME = "steps.json"
+_LOG = re.compile(r"\.(log|out|err)$|\.tfevents\.")  # which may grow while a model lies finished beside it
+
+
+class Steps(msgspec.Struct):
+    """Digests. The build's is in the engine's own record. Losing this one costs only time."""
+
+    format_version: Literal[1] = 1
+    converted: str = ""  # the inputs of a conversion that calibrates or merges
+    checkpoint: str = ""  # the checksums of its result
+    verified: str = ""  # those, and the original
+
+
+def read_steps(out: Path) -> Steps:
+    path = out / STEPS_NAME
+    if not path.is_file() or is_cut(path):
+        return Steps()
+    document = read_json(File.at(path))
+    if "converted" not in document:
+        raise ExportError(f"{path} is not this command's record", "Move it away, or choose another -o.")
+    try:
+        return msgspec.convert(document, Steps)
+    except msgspec.ValidationError as error:
+        raise ExportError(f"{path} cannot be read by this release", f"{error}.", "Delete it, and run again.") from error
+
+
+def write_steps(out: Path, steps: Steps) -> None:
+    if steps != read_steps(out):
+        write_whole(out / STEPS_NAME, json_bytes(msgspec.to_builtins(steps)))
+
+
+def export_digest(export: Path) -> str:
+    """Of the checksums in its export.json. Empty if there are none."""
+    inventory = inventory_of_export(export)
+    return fingerprint(sorted(inventory.files.items())) if inventory and inventory.files else ""
+
+
+def folder_digest(folder: Folder, only: str = "") -> str:
+    """Of every file, or of those at a name `only`. An export.json says where a source lay, so it is left out."""
+    files = {path: file for path, file in walk(folder) if path != MANIFEST_NAME and not _LOG.search(path)}
+    if only:
+        files = {path: file for path, file in files.items() if only in path.split("/")}
+    return fingerprint([path.replace(only, "") for path in files], records_of(list(files.values())))
