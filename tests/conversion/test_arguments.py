@@ -162,5 +162,10 @@ def test_system_errors_name_their_file(tmp_path):
     assert "pipe is a pipe" in invoke("inspect", "pipe").stderr
 
 
+def test_a_job_file_names_a_user_that_does_not_exist(tmp_path):
+    result = job(tmp_path, "against: ~no-such-user/model")
+    assert "job.yaml" in result.stderr and "no user no-such-user" in result.stderr
+
+
 def test_a_tab_in_a_job_file_is_shown(tmp_path):
     assert r"'\tbias: false'" in job(tmp_path, "set:\n\tbias: false").stderr

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from trtllm_export import limits
-from trtllm_export.arguments import MODEL_PATHS, PATHS, STANDARD_INPUT, TEXT_PATHS, is_url, normalised
+from trtllm_export.arguments import MODEL_PATHS, PATHS, STANDARD_INPUT, TEXT_PATHS, is_url, normalised, normalised_path
 from trtllm_export.errors import ExportError
 from trtllm_export.storage.documents import as_fields, parse_yaml
 from trtllm_export.storage.files import naming
@@ -88,7 +88,7 @@ def _value(param: click.Parameter, value: Any, folder: Path, ctx: click.Context)
 def _path(name: str, text: str, folder: Path) -> str:
     """A relative path starts at `folder`. URLs, hub names and standard input are no paths, and stay as they are."""
     if is_url(text) or text.startswith("~") or (text == STANDARD_INPUT and name in TEXT_PATHS):
-        return text
+        return str(normalised_path(name, text))
     beside = folder / text
     local = name not in MODEL_PATHS or text.startswith(".") or os.path.exists(beside) or os.path.exists(text)
     return str(beside) if local else text

@@ -76,7 +76,7 @@ class _Line(msgspec.Struct):
 
 
 def read_prompts(path: PathArg) -> list[Prompt]:
-    """JSON Lines, or a JSON list. Each line has "prompt" (or "text"), "messages" or "input_ids"; blank lines are skipped."""
+    """JSON Lines, or a JSON list. Each line has "prompt" (or "text"), "messages" or "input_ids"."""
     content, label = _read(path)
     limits.check_limit(label, content.count("\n"), limits.TEXT_FILE_ENTRIES, "lines")
     if not (prompts := list(_parse_lines(content, label))):
