@@ -11,6 +11,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+from trtllm_export import limits
 from trtllm_export.errors import ExportError, listing
 
 STANDARD_INPUT = "-"
@@ -37,7 +38,9 @@ CHOICES: dict[str, dict[str | None, tuple[str, ...]]] = {
     },
     "kv_cache": {"fp8": ("float8", "e4m3", "fp8-e4m3"), None: ("auto", "none")},
 }
-_COUNTS = {"tp", "pp", "ep", "sliding_window", "context_length", "batch_size"}
+_INT32_MAX = (1 << 31) - 1  # engines hold every size in that type
+_LARGEST_COUNTS = dict.fromkeys(("tp", "pp", "ep", "sliding_window", "context_length", "batch_size"), _INT32_MAX)
+_LARGEST_COUNTS["requests"] = limits.TEXT_FILE_ENTRIES
 _NAMES = {"device", "image", "label", "ray"}
 
 # Arguments that are paths, by what else they may be.
@@ -77,15 +80,17 @@ def normalised(name: str, value: Any) -> Any:
         return [normalised_path(name, item) for item in ([value] if isinstance(value, str | os.PathLike) else value)]
     if name in PATHS:
         return normalised_path(name, value)
-    if name in _COUNTS and (type(value) is not int or value < 1):
-        raise ExportError(f"{name} cannot be {value!r}", "Use a whole number, 1 or more.")
+    if name in _LARGEST_COUNTS and (type(value) is not int or not 1 <= value <= _LARGEST_COUNTS[name]):
+        raise ExportError(
+            f"{name} cannot be {value!r}", f"Use a whole number, 1 or more, up to {_LARGEST_COUNTS[name]:,}."
+        )
     if name in _NAMES:
         _refuse_empty(name, str(value))
     if name == "device":
         return re.sub("^gpu", "cuda", str(value).lower())
     if name == "overrides":
         for field, setting in value.items():
-            _refuse_empty_setting(field, setting)
+            _check_setting(field, setting)
     return value
 
 
@@ -143,9 +148,10 @@ def _refuse_empty(name: str, text: str) -> None:
         raise ExportError(f"{_flag(name)} is empty", _UNSET_VARIABLE)
 
 
-def _refuse_empty_setting(field: str, setting: Any) -> None:
+def _check_setting(field: str, setting: Any) -> None:
+    limits.check_limit(f"--set {field[:40]}", field.count("."), limits.CONFIG_DEPTH, "levels of nesting")
     if isinstance(setting, Mapping):
         for key, inner in setting.items():
-            _refuse_empty_setting(f"{field}.{key}", inner)
+            _check_setting(f"{field}.{key}", inner)
     elif isinstance(setting, str) and not setting.strip():
         raise ExportError(f"{field} is set to an empty value", f"{_UNSET_VARIABLE} To reset the field, set it to null.")

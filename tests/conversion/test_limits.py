@@ -153,3 +153,17 @@ def test_a_tiny_temperature_is_greedy():
         return generate(LLAMA_NEMO1, "Hi", max_new_tokens=8, repetition_penalty=2, **settings).completions[0].token_ids
 
     assert tokens(temperature=1e-300, top_p=0.9) == tokens(temperature=1e-11) == tokens(greedy=True)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [
+        ("--set", "a." * 5000 + "a=1", "levels of nesting"),
+        ("--ranks", "0-999999," * 2000 + "1", "ranks 0 to 0"),
+        ("--context-length", 10**30, "up to 2,147,483,647"),
+    ],
+    ids=["set", "ranks", "context"],
+)
+def test_absurd_options(tmp_path, option, value, cause):
+    result = invoke("convert", LLAMA_NEMO1, "-o", tmp_path / "out", option, value)
+    assert result.exit_code and cause in result.stderr

@@ -57,13 +57,16 @@ def _parse_overrides(ctx: click.Context, param: click.Parameter, settings: tuple
 def parse_ranks(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
     if text is None:
         return None
-    ranks: set[int] = set()
+    spans = []
     for part in text.split(","):
         bounds = re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part)
         if not bounds or int(bounds[1]) > int(bounds[2] or bounds[1]):
             raise click.BadParameter(f"{text!r} is not a list such as 0-3,8")
-        ranks.update(range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1))
-    return sorted(ranks)
+        spans.append((int(bounds[1]), int(bounds[2] or bounds[1])))
+    ranks: list[int] = []
+    for first, last in sorted(spans):
+        ranks += range(max(first, ranks[-1] + 1) if ranks else first, last + 1)
+    return ranks
 
 
 # These arrive as the keyword arguments of options.SourceOptions.
