@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from trtllm_export.arguments import normalises_arguments
 from trtllm_export.conversion import Converter
-from trtllm_export.engine.building import check_outside, require_checkpoint, run_build
+from trtllm_export.engine.building import TIMING_CACHE, check_outside, require_checkpoint, run_build
 from trtllm_export.engine.checkpoint import Part, TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.engine.config import ModelConfig, typed
 from trtllm_export.engine.flags import BuildOptions
-from trtllm_export.engine.folder import ENGINE_OF_OURS, RECORD, EngineRecord, read_record
+from trtllm_export.engine.folder import ENGINE_OF_OURS, LOG, RECORD, EngineRecord, read_record
 from trtllm_export.engine.process import Status, quiet
 from trtllm_export.engine.recipe import check_builder, make_recipe
 from trtllm_export.engine.tokenizer_files import TokenizerFiles, checkpoint_tokenizer
@@ -125,7 +125,8 @@ def _convert(converter: Converter, done: Steps, result: Export, progress: Progre
     inputs = _inexact_inputs(converter)
     is_known = inputs and (done.converted, done.checkpoint) == (inputs, export_digest(result.checkpoint))
     manifest = read_manifest(result.checkpoint) if is_known else None
-    if (manifest and not check_files(result.checkpoint, manifest)) or converter.write(progress, True).was_up_to_date:
+    is_intact = manifest is not None and not check_files(result.checkpoint, manifest)
+    if is_intact or converter.write(progress, reuse=True).was_up_to_date:
         status(f"{result.checkpoint} is up to date")
     else:
         result.steps.append("convert")
@@ -178,6 +179,8 @@ class _BuildStep:
     def _is_intact(self, record: EngineRecord) -> bool:
         root, lost = DiskFolder(self.out), []
         for name, written in record.files.items():
+            if name in (LOG, TIMING_CACHE):  # the engine runs without them
+                continue
             if difference := self.staging.checksums.difference(root.file(name), written):
                 lost.append(f"{name} {difference}.")
         if lost and not self.staging.overwrite:

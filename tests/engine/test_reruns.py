@@ -89,6 +89,7 @@ def test_a_damaged_result_is_neither_up_to_date_nor_replaced(name, machine, sour
 
 def test_empty_records_block_no_rerun(machine, source, out):
     export(source, out)
+    (out / "engine/build.log").write_text("")
     for name, steps in (("steps.json", ["verify"]), ("checkpoint/export.json", ["convert"])):
         (out / name).write_bytes(b"")
         assert export(source, out).steps == steps
