@@ -1,6 +1,6 @@
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from benchmarks.synthetic import LAYERS, Model, fp8_state
 from tests.conversion.helpers import TINY, assert_refused, config_of, contents, export, make, rank
@@ -86,7 +86,24 @@ def test_a_calibrated_hf_export_with_a_kv_cache(tmp_path):
     assert_same_bytes(written[f"{module}o_proj.weight"], saturating_cast(plain[f"{module}o_proj.weight"], scale))
     assert 1 < written[f"{module}q_proj.input_scale"] * 448 < 20  # the largest output of a norm of width 64
     assert written[f"{module}k_proj.k_scale"] == written[f"{module}v_proj.v_scale"] == 1
+    inline, fp8 = config_of(out)["quantization_config"], {"dynamic": False, "num_bits": 8, "type": "float"}
+    assert (inline["quant_method"], inline["quant_algo"], inline["ignore"]) == ("modelopt", "FP8", ["lm_head"])
+    assert inline["config_groups"] == {"group_0": {"weights": fp8, "input_activations": fp8, "targets": ["Linear"]}}
+    assert inline["kv_cache_scheme"] == fp8
     assert written["lm_head.weight"].dtype == torch.bfloat16
+
+
+def test_keys_that_the_pytorch_backend_would_clip_are_refused_for_hf_only(tmp_path):
+    source = convert(LLAMA_NEMO1, tmp_path / "source", format="hf").out
+    (source / "export.json").unlink()
+    tensors = load_file(source / "model.safetensors")
+    tensors["model.layers.1.self_attn.k_proj.weight"] = tensors["model.layers.1.self_attn.k_proj.weight"] * 1000
+    save_file(tensors, tmp_path / "changed.safetensors")
+    (tmp_path / "changed.safetensors").replace(source / "model.safetensors")
+    options = ["--quantize", "fp8", "--kv-cache", "fp8", "--format", "hf"]
+    assert_refused(source, tmp_path / "out", "layer 1", "clip them at 448", options=options)
+    out = convert(source, tmp_path / "out", quantize="fp8", kv_cache="fp8").out
+    assert rank(out)["transformer.layers.1.attention.kv_cache_scaling_factor"] > 1
 
 
 def test_the_kv_cache_alone(tmp_path):
@@ -109,6 +126,7 @@ def test_weight_only_files_stay_16_bit(mode, algorithm, tmp_path):
     [
         (LLAMA_NEMO1, "--quantize int8 --tp 2", "multiple of 128"),
         (LLAMA_NEMO1, "--quantize int4 --format hf", "--format trtllm"),
+        (LLAMA_NEMO1, "--kv-cache fp8 --format hf", "Add --quantize fp8"),
         (LLAMA_NEMO1, "--quantize fp8 --format nemo", "--format trtllm"),
         (LLAMA_NEMO1, "--quantize fp8 --dtype float32", "16 bits"),
         (LLAMA_NEMO1, "--quantize fp8 --no-tokenizer", "tokenizer"),

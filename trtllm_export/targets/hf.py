@@ -8,10 +8,12 @@ from trtllm_export.plan.matching import require_expressible
 from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
 from trtllm_export.plan.views import View
 from trtllm_export.sources.checkpoint import Checkpoint
+from trtllm_export.targets.pytorch_backend import Shortfall, lacks_class, shortfalls
 from trtllm_export.targets.quantization import Quantizer
 from trtllm_export.targets.tensors import whole_tensors
 
 SHARD_BYTES = 5_000_000_000
+_BACKEND = "TensorRT-LLM 1.3's PyTorch backend"
 
 
 def plan_hf(plan: Plan, checkpoint: Checkpoint, quantizer: Quantizer) -> None:
@@ -20,18 +22,25 @@ def plan_hf(plan: Plan, checkpoint: Checkpoint, quantizer: Quantizer) -> None:
     target = model.architecture.hf
     assert target is not None
     config = write_config(target, model.spec) | _token_ids(checkpoint) | {"torch_dtype": plan.dtype}
-    if not target.pytorch_backend:
-        lack = f"TensorRT-LLM 1.3's PyTorch backend has no {config['architectures'][0]}"
-        if quantizer.active:
-            raise ExportError(f"{checkpoint} cannot be exported as hf in FP8", f"{lack}. Use --format trtllm.")
-        plan.notes.append(f"{lack}. transformers loads this folder; for TensorRT-LLM, use --format trtllm and 1.2.")
-    plan.documents |= {"config.json": dict(sorted(config.items()))} | quantizer.hf_documents(model)
+    if quantizer.active and lacks_class(config, None):
+        lack = f"{_BACKEND} has no {config['architectures'][0]}"
+        raise ExportError(f"{checkpoint} cannot be exported as hf in FP8", f"{lack}. Use --format trtllm.")
+    plan.notes += [_note(shortfall) for shortfall in shortfalls(config, None, f"the config of {checkpoint}")]
+    plan.documents |= quantizer.hf_documents(dict(sorted(config.items())), checkpoint)
     tensors: dict[str, PlannedTensor] = {}
     for entry, tensor in whole_tensors(model, "hf", plan.dtype, target.zero_centered):
         assert isinstance(tensor.content, View)
         dtype, content = quantizer.dtype_of(entry, model, plan.dtype), quantizer.divide(tensor.content, entry, model)
         tensors |= {entry.name: PlannedTensor(tensor.shape, dtype, content)} | quantizer.hf_scales(entry, model)
     _shard(plan, tensors)
+
+
+def _note(shortfall: Shortfall) -> str:
+    if shortfall.right_up_to:
+        outcome = f"There it is right only up to {shortfall.right_up_to:,} tokens, where serve, triton and bench stop."
+    else:
+        outcome = "So serve, triton and bench refuse to run this folder on it."
+    return f"{shortfall.sentence(_BACKEND)} {outcome} {shortfall.advice}"
 
 
 def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trtllm_export import __version__
-from trtllm_export.dtypes import FP8
+from trtllm_export.dtypes import FP8, FP8_MAX
 from trtllm_export.errors import ExportError
 from trtllm_export.options import TargetOptions
 from trtllm_export.plan.plan import Plan, PlannedTensor
@@ -19,6 +19,10 @@ from trtllm_export.targets.splitting import Split
 
 _ALGORITHMS = {"fp8": "FP8", "int8": "W8A16", "int4": "W4A16", None: None}
 _WEIGHT_ONLY_MULTIPLE = 64
+KV_CACHE_AT_RUN_TIME = (
+    "A 16-bit folder gets an FP8 cache when it is served, from `kv_cache_config: {dtype: fp8}` in the file of "
+    "--extra_llm_api_options."
+)
 
 
 @dataclass
@@ -74,21 +78,48 @@ class Quantizer:
             )
             tensors[f"{module}activation_scaling_factor"] = _constant((1,), self._scale("inputs", (layer, site)))
         if self.kv_cache and site == "qkv":
-            tensors[f"{module.removesuffix('qkv.')}kv_cache_scaling_factor"] = _constant((1,), self._scale("kv", layer))
+            scale = max(self._scale("kv", layer), 1.0)  # ModelOpt's floor, which it has in this format only
+            tensors[f"{module.removesuffix('qkv.')}kv_cache_scaling_factor"] = _constant((1,), scale)
         return tensors
 
-    def hf_documents(self, model: Stack) -> dict[str, dict[str, Any]]:
+    def hf_documents(self, config: dict[str, Any], checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+        """TensorRT-LLM reads hf_quant_config.json. Other loaders read the same from config.json, in ModelOpt's form."""
         if not self.active:
-            return {}
+            return {"config.json": config}
+        self._check_unscaled_cache(checkpoint)
+        model = checkpoint.last_stack
         routers = (it.name for it in entries(model.architecture, model.spec, "hf") if it.slots[0].role == "moe.router")
         excluded = ["lm_head", *(name.removesuffix(".weight") for name in routers)]
         producer = {"name": "trtllm-export", "version": __version__}
+        static_fp8 = {"dynamic": False, "num_bits": 8, "type": "float"}
+        inline: dict[str, Any] = {
+            "config_groups": {
+                "group_0": {"input_activations": static_fp8, "weights": static_fp8, "targets": ["Linear"]}
+            },
+            "ignore": excluded,
+            "quant_algo": self._algorithms["quant_algo"],
+            "producer": producer,
+            "quant_method": "modelopt",
+        }
+        if self.kv_cache:
+            inline["kv_cache_scheme"] = static_fp8
         return {
+            "config.json": config | {"quantization_config": inline},
             "hf_quant_config.json": {
                 "producer": producer,
                 "quantization": self._algorithms | {"exclude_modules": excluded},
-            }
+            },
         }
+
+    def _check_unscaled_cache(self, checkpoint: Checkpoint) -> None:
+        for layer, scale in self._scales.kv.items() if self._scales else ():
+            if scale > 1:
+                raise ExportError(
+                    f"{checkpoint} cannot be exported as hf with --kv-cache fp8",
+                    f"Keys or values of layer {layer} reach {scale * FP8_MAX:,.0f}. The PyTorch backend applies no "
+                    f"scale to an FP8 cache, and would clip them at {FP8_MAX:.0f}.",
+                    "Leave out --kv-cache, or use --format trtllm.",
+                )
 
     def hf_scales(self, entry: Entry, model: Stack) -> dict[str, PlannedTensor]:
         if not self.active or (linear := linear_of(entry.slots[0], model)) is None:
@@ -115,9 +146,20 @@ def check_quantization(checkpoint: Checkpoint, plan: Plan, split: Split, options
         cause = "TensorRT-LLM's encoder-decoder classes load no quantised checkpoint. Export it in 16 bits."
     elif plan.dtype == "float32":
         cause = "TensorRT-LLM's quantised kernels compute in 16 bits. Pass --dtype bfloat16 or float16."
+    elif plan.format == "hf" and not mode:
+        cause = (
+            "TensorRT-LLM loads no folder in which only the cache is quantised. "
+            f"Add --quantize fp8, use --format trtllm, or leave out --kv-cache. {KV_CACHE_AT_RUN_TIME}"
+        )
     elif not (cause := _size_problem(checkpoint.last_stack, split) if weight_only else ""):
         if weight_only:
             plan.notes.append(f"The files stay 16-bit: trtllm-build packs them to {mode} for the GPU that it runs on.")
+        if plan.format == "hf":
+            plan.notes.append(
+                "transformers drops the scales of an FP8 folder, and gives wrong output. `generate` runs it."
+            )
+        if plan.format == "hf" and kv_cache:
+            plan.notes.append("The KV cache's scales are for other loaders: TensorRT-LLM's PyTorch backend uses 1.")
         return
     option = f"--quantize {mode}" if mode else f"--kv-cache {kv_cache}"
     raise ExportError(f"{checkpoint} cannot be exported with {option}", cause)
