@@ -28,6 +28,8 @@ class Part:
     def buildable_config(self) -> dict[str, Any]:
         """trtllm-build cannot copy a config that holds runtime_defaults, and 1.2 knows no mapping.auto_parallel."""
         config = {key: value for key, value in self.config.items() if key != "runtime_defaults" or value is None}
+        if self.model.windows:  # so that the engine's own config keeps them
+            config["max_attention_window"] = self.model.windows
         if "mapping" in config:
             config["mapping"] = {key: value for key, value in config["mapping"].items() if key != "auto_parallel"}
         return config
