@@ -2,74 +2,24 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
+from trtllm_export.arguments import normalised_path
 from trtllm_export.conversion import convert
 from trtllm_export.engine.flags import NEEDS_PAGING, has_paged_runtime
 from trtllm_export.engine.runner import EngineRunner, is_engine
-from trtllm_export.errors import ExportError
+from trtllm_export.nemo_arguments import ENGINE_FOLDER, in_last_spelling, refusal, translate
 from trtllm_export.options import PathArg
+from trtllm_export.output.places import local_output
 from trtllm_export.pipeline import export
-from trtllm_export.runtime.codec import Codec, TextStream
+from trtllm_export.runtime.codec import Codec
+from trtllm_export.runtime.prompts import Prompt
+from trtllm_export.runtime.sampling import Sampling, check_settings
 from trtllm_export.sources.tokenizers import open_tokenizer
-from trtllm_export.storage.documents import as_list
 
-ENGINE_FOLDER = "trtllm_engine"
-OLD_LENGTH = 256  # of a prompt, and of the output
-
-_RENAMED = {
-    "tensor_parallelism_size": "tp",
-    "pipeline_parallelism_size": "pp",
-    "use_parallel_embedding": "parallel_embedding",
-    **{name: name for name in ("dtype", "max_batch_size", "max_input_len", "max_seq_len", "max_num_tokens")},
-}
-_BUILD_FLAGS = {
-    "paged_context_fmha": "use_paged_context_fmha",
-    "use_lora_plugin": "lora_plugin",
-    **{name: name for name in ("use_paged_context_fmha", "remove_input_padding", "multiple_profiles", "reduce_fusion")},
-    **{name: name for name in ("gpt_attention_plugin", "gemm_plugin", "lora_target_modules", "max_lora_rank")},
-    **{name: name for name in ("opt_num_tokens", "max_prompt_embedding_table_size")},
-}
-_WHEN_TRUE: dict[str, dict[str, Any]] = {"fp8_quantized": {"quantize": "fp8"}, "fp8_kvcache": {"kv_cache": "fp8"}}
-_WITHOUT_EFFECT = ("model_type", "use_embedding_sharing", "use_mcore_path")  # the checkpoint, or the build, decides
 _log = logging.getLogger(__name__)
-
-
-def translate(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of `export` that mean what these of the old `TensorRTLLM.export` did."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    options: dict[str, Any] = {}
-    flags: list[str] = []
-    for name, value in given.items():
-        if name in _RENAMED:
-            options[_RENAMED[name]] = value
-        elif name in _BUILD_FLAGS:
-            words = ("enable" if value else "disable") if isinstance(value, bool) else value
-            flags += [f"--{_BUILD_FLAGS[name]}", *map(str, words if isinstance(words, list | tuple) else [words])]
-        elif name in _WHEN_TRUE:
-            options |= _WHEN_TRUE[name] if value else {}
-        elif name in ("gather_context_logits", "gather_generation_logits"):
-            flags += [f"--{name}"] if value else []
-        elif name == "paged_kv_cache":
-            flags += [] if value else ["--kv_cache_type", "continuous", "--use_paged_context_fmha", "disable"]
-        elif name == "gpus_per_node":
-            ranks = given.get("tensor_parallelism_size", 1) * given.get("pipeline_parallelism_size", 1)
-            if min(value, ranks) != min(8, ranks):
-                raise _refusal(name, value, "Ranks are placed as TensorRT-LLM does by default, eight to a node.")
-        elif name == "build_rank":
-            if value != 0:
-                raise _refusal(name, value, "Call export from one process; it builds every rank.")
-        elif name not in (*_WITHOUT_EFFECT, "max_output_len"):
-            raise _refusal(name, value, "It has no counterpart in trtllm-export. Remove it.")
-    if "max_output_len" in given:
-        options.setdefault("max_seq_len", given.get("max_input_len", OLD_LENGTH) + given["max_output_len"])
-    return options | {"flags": flags}
-
-
-def _refusal(name: str, value: object, reason: str) -> ExportError:
-    return ExportError(f"{name}={value!r} cannot be honoured", reason)
 
 
 class TensorRTLLM:
@@ -85,7 +35,7 @@ class TensorRTLLM:
         max_tokens_in_paged_kv_cache: int | None = None,
         multi_block_mode: bool = False,
     ) -> None:
-        self.model_dir = Path(model_dir)
+        self.model_dir = local_output(normalised_path("out", model_dir), "model_dir")
         self.engine_dir = self.model_dir / ENGINE_FOLDER
         self.lora_ckpt_list = list(lora_ckpt_list or ())
         self._runner: EngineRunner | None = None
@@ -104,17 +54,20 @@ class TensorRTLLM:
         delete_existing_files: bool = True,
         *,
         load_model: bool = True,
+        enable_multi_block_mode: bool = False,  # where the first releases had the constructor's multi_block_mode
         **arguments: Any,
     ) -> None:
         """Convert, verify and build. Only an earlier export is ever replaced, and only by a complete one."""
         options = translate(arguments)
         if load_model and not has_paged_runtime(options["flags"]):
             name = "remove_input_padding" if arguments.get("remove_input_padding") is False else "paged_kv_cache"
-            raise _refusal(name, False, f"{NEEDS_PAGING}. Leave it out, or pass load_model=False to build only.")
+            raise refusal(name, False, f"{NEEDS_PAGING}. Leave it out, or pass load_model=False to build only.")
         adapters = [self.model_dir / "adapters" / str(number) for number in range(len(self.lora_ckpt_list))]
         for source, adapter in zip(self.lora_ckpt_list, adapters, strict=True):
             convert(source, adapter, format="hf", overwrite=True)
         self.unload_engine()
+        if enable_multi_block_mode:
+            self._runner_options["multi_block_mode"] = True
         result = export(
             nemo_checkpoint_path,
             self.model_dir,
@@ -139,7 +92,7 @@ class TensorRTLLM:
         """Write the TensorRT-LLM checkpoint into `model_dir`, with no engine."""
         for name, value in arguments.items():
             if name.startswith("max_") or translate({name: value})["flags"]:
-                raise _refusal(name, value, "It is an option of an engine, and this builds none. Use export.")
+                raise refusal(name, value, "It is an option of an engine, and this builds none. Use export.")
         options = translate(arguments)
         del options["flags"]
         for note in convert(nemo_checkpoint_path, self.model_dir, overwrite=delete_existing_files, **options).notes:
@@ -162,42 +115,45 @@ class TensorRTLLM:
         **arguments: Any,
     ) -> list[list[str]]:
         """For each text, a list that holds its continuation. The `lora_uids` count from "0"; "-1" is the base model."""
+        arguments = in_last_spelling(arguments)
+        max_output_len = arguments.pop("max_output_len", max_output_len)  # passed as max_output_token
         for name, value in arguments.items():
             if value not in (None, False):
-                raise _refusal(name, value, "forward returns text alone. For more, use `serve` or `triton`.")
+                raise refusal(name, value, "forward returns text alone. For more, use `serve` or `triton`.")
         if isinstance(input_texts, str):
-            raise _refusal("input_texts", input_texts, "Expected a list of texts.")
+            raise refusal("input_texts", input_texts, "Expected a list of texts.")
         if lora_uids and len(lora_uids) != len(input_texts):
-            raise _refusal("lora_uids", lora_uids, f"Expected one for each of the {len(input_texts)} texts.")
+            raise refusal("lora_uids", lora_uids, f"Expected one for each of the {len(input_texts)} texts.")
         if not all(re.fullmatch(r"-?\d+", str(uid)) for uid in lora_uids or ()):
-            raise _refusal("lora_uids", lora_uids, 'Expected places in lora_ckpt_list, such as "0", or "-1" for none.')
+            raise refusal("lora_uids", lora_uids, 'Expected places in lora_ckpt_list, such as "0", or "-1" for none.')
         runner = self._runner or self._load()
-        tokenizer = open_tokenizer(self.engine_dir)
-        codec = Codec(tokenizer, str(self.engine_dir))
+        adapters = [int(uid) if int(uid) >= 0 else None for uid in lora_uids or ["-1"] * len(input_texts)]
+        if set(adapters) - {None} and not runner.engine.adapters:
+            raise refusal("lora_uids", lora_uids, "The engine has no adapter. Export it with lora_ckpt_list.")
+        is_greedy = top_k == 1 or not (top_k or top_p)
+        sampling = Sampling(0.0 if is_greedy else temperature, top_k, top_p or 1.0, repetition_penalty, max_output_len)
+        check_settings(asdict(sampling))
+        codec = Codec(open_tokenizer(self.engine_dir), str(self.engine_dir))
         request: dict[str, Any] = {"no_repeat_ngram_size": no_repeat_ngram_size} if no_repeat_ngram_size else {}
         for name, words in (("stop_words_list", stop_words_list), ("bad_words_list", bad_words_list)):
             if words:
                 request[name] = [[codec.encode(word, special_tokens=False) for word in words]]
-        outputs = []
-        for text, uid in zip(input_texts, lora_uids or ["-1"] * len(input_texts), strict=True):
-            if int(uid) >= 0 and not runner.engine.adapters:
-                raise _refusal("lora_uids", lora_uids, "The engine has no adapter. Export it with lora_ckpt_list.")
-            prompt = codec.encode(text)
+
+        from trtllm_export.runtime.decoding import open_decoder  # it imports torch
+
+        decoder, stops = open_decoder(self.engine_dir, {}, None, "cpu"), list(stop_words_list or ())
+        sequences = [
+            decoder.sequence(Prompt(text, origin=f"text {number}"), False, None, sampling, random_seed, stops)
+            for number, text in enumerate(input_texts, 1)
+        ]
+        for sequence, adapter in zip(sequences, adapters, strict=True):
             tokens = runner.generate(
-                prompt,
-                max_output_len,
-                end_ids=as_list(tokenizer.generation.get("eos_token_id")),
-                temperature=0.0 if top_k == 1 or not (top_k or top_p) else temperature,
-                top_k=top_k,
-                top_p=top_p or 1.0,
-                repetition_penalty=repetition_penalty,
-                seed=random_seed,
-                adapter=int(uid) if int(uid) >= 0 else None,
-                **request,
+                sequence.ids, end_ids=sequence.end_ids, seed=random_seed, adapter=adapter, **asdict(sampling), **request
             )
-            stream = TextStream(codec, [] if runner.engine.encoder_limits else prompt, stop_words_list or ())
-            outputs.append(["".join(map(stream.push, tokens)) + stream.finish()])
-        return outputs
+            for token in (*tokens, None):
+                if not sequence.finish_reason:
+                    sequence.take(token)
+        return [[sequence.completion().text] for sequence in sequences]
 
     def unload_engine(self) -> None:
         if self._runner:

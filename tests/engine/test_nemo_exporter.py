@@ -5,7 +5,7 @@ import pytest
 from tests.support import LLAMA_NEMO1, SAMPLES
 from trtllm_export import ExportError, TensorRTLLM, generate
 from trtllm_export.engine.runner import is_engine
-from trtllm_export.nemo_exporter import translate
+from trtllm_export.nemo_arguments import translate
 
 
 def test_export_and_forward(machine, tmp_path):
@@ -83,3 +83,56 @@ def test_an_engine_that_forward_could_not_run_is_refused_before_any_work(machine
     with pytest.raises(ExportError, match=f"(?s){name}=False cannot be honoured.*load_model=False"):
         TensorRTLLM(tmp_path / "out").export(LLAMA_NEMO1, **{name: False})
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "tp", "pp"),
+    [
+        ({"n_gpus": 2}, 2, 1),
+        ({"n_gpus": 1, "tensor_parallel_size": 2}, 2, 1),
+        ({"n_gpus": 2, "tensor_parallelism_size": 1}, 2, 1),
+        ({"n_gpus": 2, "tensor_parallel_size": None, "pipeline_parallel_size": 2}, 1, 2),
+        ({"n_gpus": 4, "tensor_parallel_size": 2, "pipeline_parallel_size": 2}, 2, 2),
+    ],
+)
+def test_the_first_releases_spellings_keep_the_split(arguments, tp, pp, tmp_path):
+    TensorRTLLM(tmp_path / "out").convert_to_safe_tensors(LLAMA_NEMO1, **arguments)
+    mapping = json.loads((tmp_path / "out/config.json").read_text())["mapping"]
+    assert (mapping["tp_size"], mapping["pp_size"]) == (tp, pp)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"n_gpus": 4, "tensor_parallel_size": 2}, {"n_gpus": "2"}, {"max_input_len": 8, "max_input_token": 16}],
+)
+def test_spellings_that_disagree_are_refused(arguments, tmp_path):
+    with pytest.raises(ExportError, match="cannot be honoured"):
+        TensorRTLLM(tmp_path).export(LLAMA_NEMO1, **arguments)
+
+
+def test_a_program_for_the_first_release(machine, tmp_path):
+    exporter = TensorRTLLM(model_dir=tmp_path)
+    exporter.export(
+        nemo_checkpoint_path=LLAMA_NEMO1,
+        model_type="llama",
+        n_gpus=2,
+        max_input_token=16,
+        max_output_token=8,
+        use_inflight_batching=True,
+        enable_context_fmha=True,
+        enable_multi_block_mode=True,
+        save_nemo_model_config=True,
+    )
+    assert {"max_input_len": 16, "max_seq_len": 24, "workers": 2}.items() <= machine.calls("trtllm-build")[0].items()
+    assert machine.calls("from_dir")[-1]["multi_block_mode"]
+    assert exporter.forward(["Hello"], max_output_token=3) == exporter.forward(["Hello"], 3) != [[""]]
+
+
+def test_the_old_scripts_short_flags(machine, tmp_path, command):
+    flags = "-mt llama -ng 2 -dt bf16 -mil 16 -mol=8 -mbs 2 -ont 4 -uib -upkc -mbm -dm -fp8 auto -kv_fp8 0 --no-verify"
+    result = command("export", "-nc", LLAMA_NEMO1, "-mr", tmp_path / "old", *flags.split())
+    assert result.exit_code == 0, result.stderr
+    expected = {"max_input_len": 16, "max_seq_len": 24, "max_batch_size": 2, "opt_num_tokens": 4, "workers": 2}
+    assert expected.items() <= machine.calls("trtllm-build")[0].items()
+    command("export", LLAMA_NEMO1, "-o", tmp_path / "new", "-tps", 2, "--no-verify", "--no-engine")
+    assert (tmp_path / "new/checkpoint/rank1.safetensors").exists()
