@@ -110,3 +110,17 @@ def test_saved_runs_are_compared_and_plotted(machine, engine, converted, tmp_pat
     for flags, message in ((["-o", plot], "holds no benchmark results"), (["--plot", saved], "not the name of a")):
         assert message in command("bench", saved, *flags).stderr
     assert command("bench", saved, "--batch-sizes", "1,x").exit_code == 2
+
+
+def test_earlier_results_are_replaced_only_on_request(machine, engine, tmp_path, command):
+    folder, saved = engine("llama"), tmp_path / "results.json"
+
+    def runs_after(*words):
+        code = command("bench", *words, *SMALL_FLAGS, "-o", saved).exit_code
+        return code, [run["label"] for run in json.loads(saved.read_text())["runs"]]
+
+    assert runs_after(folder, "--label", "a") == (0, ["a"])
+    assert runs_after(folder, "--label", "b") == (1, ["a"])
+    assert runs_after(folder, saved, "--label", "b") == (0, ["b", "a"])
+    assert runs_after(folder, "--label", "c", "--overwrite") == (0, ["c"])
+    assert "is a URL" in command("bench", saved, "-o", "s3://bucket/results.json").stderr

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from trtllm_export import ExportError, serve
+from trtllm_export import ExportError, build, serve
 
 
 def test_an_engine_is_served_on_loopback_with_its_end_tokens(machine, engine, converted, command):
@@ -59,3 +59,12 @@ def test_refusals(machine, engine, converted, tmp_path):
     machine.set(version="1.2.1", fault="oom")
     with pytest.raises(ExportError, match="failed with status 1"):
         serve(folder, tokenizer=converted("llama"))
+
+
+@pytest.mark.parametrize("written_by", ["this release", "0.1.0"])
+def test_an_engine_without_our_record_keeps_its_windows(machine, edited, tmp_path, written_by):
+    older = {"max_attention_window": None, "runtime_defaults": {"max_attention_window": [4]}}
+    folder = build(edited("windowed", **older if written_by == "0.1.0" else {}), tmp_path / "engine").path
+    (folder / "engine.json").unlink()  # what is left is what trtllm-build writes
+    serve(folder)
+    assert machine.calls("trtllm-serve")[0]["options"]["kv_cache_config"]["max_attention_window"] == [4]

@@ -118,3 +118,50 @@ def test_unusable_templates_leave_the_old_repository(machine, engine, templates,
         with pytest.raises(ExportError, match=message):
             triton(folder, out, overwrite=True)
     assert fields(out, "tensorrt_llm")["max_attention_window_size"] == "4"
+
+
+@pytest.mark.parametrize(
+    "policy", ["# model_transaction_policy {\n# }", "model_transaction_policy {\n decoupled: False\n}"]
+)
+def test_streaming_needs_no_completion_of_the_config(machine, converted, templates, tmp_path, policy):
+    (templates / "llmapi/tensorrt_llm/config.pbtxt").write_text(f'backend: "python"\n{policy}\n')
+    triton(converted("hf"), tmp_path / "out", templates=templates, streaming=True)
+    lines = (tmp_path / "out/tensorrt_llm/config.pbtxt").read_text().splitlines()
+    settings = [line for line in lines if line and not line.startswith("#")]
+    assert settings == ['backend: "python"', "model_transaction_policy { decoupled: true }"]
+
+
+def test_a_folder_is_judged_for_the_release_that_serves_it(machine, edited, templates, tmp_path):
+    folder = edited("hf", architectures=["MistralForCausalLM"], sliding_window=16)
+
+    def length(**options):
+        triton(folder, tmp_path / "out", templates=templates, overwrite=True, **options)
+        return yaml.safe_load((tmp_path / "out/tensorrt_llm/1/model.yaml").read_text()).get("max_seq_len")
+
+    assert (length(), length(release="1.3.0")) == (16, None)
+    machine.set(version="1.3.0rc29")
+    assert length() is None
+    machine.remove("trtllm-serve")
+    assert length() == 16
+    with pytest.raises(ExportError, match="cannot be split 3 ways"):
+        length(tp=3)
+
+
+def test_the_preprocessor_always_has_an_end_token(machine, engine, templates, tmp_path):
+    folder = engine("llama")
+    end = open_tokenizer(folder).role_id("eos_token")
+    (folder / "tokenizer/special_tokens_map.json").unlink(missing_ok=True)
+    config = folder / "tokenizer/tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": None}))
+    triton(folder, tmp_path / "out", templates=templates)
+    assert open_tokenizer(fields(tmp_path / "out", "preprocessing")["tokenizer_dir"]).role_id("eos_token") == end
+
+    (folder / "tokenizer/generation_config.json").unlink()
+    with pytest.raises(ExportError, match="has no end token"):
+        triton(folder, tmp_path / "other", templates=templates)
+    assert not (tmp_path / "other").exists()
+
+
+def test_clients_are_told_to_send_an_adapter_once(machine, engine, converted, templates, tmp_path):
+    folder = engine("llama", adapters=[converted("adapter")])
+    assert "lora_weights and lora_config" in triton(folder, tmp_path / "out", templates=templates).notes[-1]

@@ -3,8 +3,10 @@ from typing import Any
 
 import click
 
+from trtllm_export.arguments import normalises_arguments
 from trtllm_export.cli.common import POSITIVE, device_option
 from trtllm_export.cli.engine_options import PassingCommand, deployment_options, echo_status
+from trtllm_export.output.places import write_whole
 
 
 def _numbers(text: str) -> list[int]:
@@ -27,7 +29,11 @@ def _numbers(text: str) -> list[int]:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 @click.option("-o", "--out", metavar="FILE", help="Also save the JSON, for a later comparison.")
 @click.option("--plot", metavar="FILE", help="Draw latency against throughput, as .png, .svg or .pdf.")
-def command(models: tuple[str, ...], as_json: bool, out: str | None, plot: str | None, **options: Any) -> None:
+@click.option("--overwrite", is_flag=True, help="Replace earlier results, or an earlier plot.")
+@normalises_arguments
+def command(
+    models: list[str], as_json: bool, out: str | None, plot: str | None, overwrite: bool, **options: Any
+) -> None:
     """Measure latency, throughput and memory.
 
     Give several models, or .json files of earlier results, to compare them. FLAGS go to trtllm-bench.
@@ -38,12 +44,15 @@ def command(models: tuple[str, ...], as_json: bool, out: str | None, plot: str |
     saved = {model: bench_results.read_results(model) for model in models if Path(model).suffix == ".json"}
     if options["label"] and len(models) - len(saved) > 1:
         raise click.UsageError("--label names one run, but several models would be measured")
-    bench_results.check_outputs(out, plot)
+    # A file that is also an input loses nothing: its runs are written again.
+    replaceable = [path for path in (out, plot) if path] if overwrite else list(saved)
+    bench_results.check_outputs(out, plot, replaceable)
     runs = []
-    for model in models:
+    for number, model in enumerate(models, 1):
         runs += saved[model] if model in saved else [bench(model, status=echo_status, **options)]
         if out:
-            Path(out).write_bytes(bench_results.results_json(runs))  # kept even if the next model fails
+            still_to_come = [run for later in models[number:] for run in saved.get(later, ())]
+            write_whole(Path(out), bench_results.results_json(runs + still_to_come))  # in case the next model fails
     click.echo(bench_results.results_json(runs).rstrip() if as_json else bench_results.results_table(runs))
     if plot:
         bench_results.plot_results(runs, plot)

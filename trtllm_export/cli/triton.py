@@ -12,6 +12,7 @@ from trtllm_export.cli.engine_options import deployment_options
 @click.option("--templates", metavar="DIR", help="TensorRT-LLM's triton_backend/all_models. By default, the image's.")
 @click.option("--streaming", is_flag=True, help="Send tokens as they come (Triton's decoupled mode).")
 @deployment_options
+@click.option("--release", metavar="VERSION", help="The TensorRT-LLM that will serve. By default, the installed one.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier repository.")
 def command(model: str, out: str, **options: Any) -> None:
     """Write a Triton model repository for an engine or a Hugging Face folder."""

@@ -17,6 +17,7 @@ from trtllm_export.engine.bench_results import Latency
 from trtllm_export.engine.config import typed
 from trtllm_export.engine.deployment import Deployment
 from trtllm_export.engine.gpus import MemoryWatch, visible_gpus
+from trtllm_export.engine.llm_options import LlmOptions
 from trtllm_export.engine.toolchain import find_tool, release
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
@@ -50,10 +51,11 @@ class Meter(Protocol):
     def measure(self, requests: list[Request], batch: int) -> Timing: ...
 
 
-def _check_context(request: Request, context: int) -> None:
+def _check_context(request: Request, context: int, *reasons: str) -> None:
     if len(request.ids) + request.new_tokens > context:
         raise ExportError(
             f"{len(request.ids):,} input and {request.new_tokens:,} output tokens do not fit the model",
+            *reasons,
             f"Its context is {context:,} tokens. Lower --input-lengths or --output-lengths.",
         )
 
@@ -128,10 +130,13 @@ class UpstreamMeter:
         config = typed(read_json(File.at(folder / "config.json")), _HubConfig, folder / "config.json")
         self.vocab, self.context = config.vocab_size, config.max_position_embeddings
         self.largest_batch = engine.limits.max_batch_size if engine else None
-        self.flags = deployment.with_windows(flags, scratch)
+        options = LlmOptions.parse(flags)
         tool = find_tool(
             "trtllm-bench", "It comes with TensorRT-LLM. Or pass the checkpoint, to measure the reference runtime."
         )
+        self.cap = deployment.fit_options(options, tool.version)
+        self.context = min(self.context, self.cap.tokens) if self.cap else self.context
+        self.flags = options.as_flags(scratch)
         if engine:
             engine.check_version(tool.version)
             # It insists on counting parameters, though for an engine it makes no use of the count.
@@ -149,6 +154,8 @@ class UpstreamMeter:
     def check(self, request: Request) -> None:
         if self.deployment.engine:
             self.deployment.engine.check_request(len(request.ids), request.new_tokens)
+        elif self.cap:
+            _check_context(request, self.context, self.cap.reason)
         else:
             _check_context(request, self.context)
 

@@ -1,7 +1,8 @@
 """Benchmark results: their stored form, a table and a plot."""
 
+import io
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,7 @@ from msgspec import Struct
 from trtllm_export.engine.config import typed
 from trtllm_export.errors import ExportError, format_bytes, listing, needs_extra
 from trtllm_export.options import PathArg
+from trtllm_export.output.places import local_output, write_whole
 from trtllm_export.storage.documents import json_bytes, read_json
 from trtllm_export.storage.files import File
 
@@ -80,10 +82,11 @@ def results_table(runs: Sequence[BenchRun]) -> str:
     return "\n".join([*legend, "", *("  ".join(row) for row in zip(*padded, strict=True))])
 
 
-def check_outputs(results: PathArg | None, plot: PathArg | None) -> None:
-    """Before the measuring, which may take an hour."""
-    for path in filter(None, (results, plot)):
-        if not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir():
+def check_outputs(results: PathArg | None, plot: PathArg | None, replaceable: Collection[PathArg]) -> None:
+    """Before the measuring, which may take an hour. Of files that exist, only the `replaceable` may be written."""
+    paths = [local_output(path, flag) for flag, path in (("-o", results), ("--plot", plot)) if path is not None]
+    for path in paths:
+        if not os.access(path.parent, os.W_OK) or path.is_dir():
             raise ExportError(f"{path} cannot be written", "Name a file in a folder that exists.")
     if results and Path(results).exists():
         try:
@@ -92,6 +95,9 @@ def check_outputs(results: PathArg | None, plot: PathArg | None) -> None:
             raise ExportError(f"{results} exists, and holds no benchmark results", "Choose another name.") from error
     if plot and Path(plot).suffix.lower() not in PLOT_FORMATS:
         raise ExportError(f"{plot} is not the name of a picture", f"End it in {listing(PLOT_FORMATS)}.")
+    for path in paths:
+        if path.exists() and path.resolve() not in {Path(other).resolve() for other in replaceable}:
+            raise ExportError(f"{path} exists already", "Choose another name, or pass --overwrite to replace it.")
     if plot:
         with needs_extra("plot", "--plot"):
             import matplotlib  # noqa: F401
@@ -99,7 +105,7 @@ def check_outputs(results: PathArg | None, plot: PathArg | None) -> None:
 
 def plot_results(runs: Sequence[BenchRun], path: PathArg) -> None:
     """One line for each run and pair of lengths, along which the batch grows."""
-    check_outputs(None, path)
+    check_outputs(None, path, [path])
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 6), layout="constrained")
@@ -119,7 +125,9 @@ def plot_results(runs: Sequence[BenchRun], path: PathArg) -> None:
     axes.grid(alpha=0.3)
     for text in figure.legend(lines, labels, loc="outside lower center", fontsize="small").get_texts():
         text.set_parse_math(False)  # a label is text, whatever dollar signs it holds
-    figure.savefig(path, dpi=150)
+    picture = io.BytesIO()
+    figure.savefig(picture, dpi=150, format=Path(path).suffix[1:].lower())
+    write_whole(Path(path), picture.getvalue())
 
 
 def _request_ms(point: Point) -> float:

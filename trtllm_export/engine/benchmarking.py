@@ -8,6 +8,7 @@ from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import mean
 
+from trtllm_export.arguments import normalises_arguments
 from trtllm_export.engine.bench_meters import Meter, ReferenceMeter, Request, UpstreamMeter
 from trtllm_export.engine.bench_results import BenchRun, Point
 from trtllm_export.engine.checkpoint import open_trtllm_checkpoint
@@ -25,8 +26,10 @@ from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokeni
 BATCH_SIZES = (1, 8)
 LENGTH = 128
 BATCHES = 4  # of each size, unless the number of requests is given
+CHARACTERS_PER_TOKEN = 16  # several times what any real text has
 
 
+@normalises_arguments
 def bench(
     model: PathArg,
     *,
@@ -54,7 +57,7 @@ def bench(
         raise ExportError("--output-lengths must be 2 or more", "The time per token starts at the second one.")
     if reference and is_engine(model):
         raise ExportError(f"{model} is an engine, which the reference runtime cannot run", "Pass its checkpoint.")
-    stored = _encode(read_prompts(prompts), model, tokenizer) if prompts else None
+    lines = read_prompts(prompts) if prompts else None
     with tempfile.TemporaryDirectory(prefix="trtllm-export-") as scratch:
         meter: Meter
         if is_engine(model) or (not reference and is_hub_folder(Path(model)) and locate("trtllm-bench")):
@@ -66,6 +69,7 @@ def bench(
             )
         else:
             meter = ReferenceMeter(model, device)
+        stored = _encode(lines, model, tokenizer, meter.context, bool(input_lengths)) if lines else None
         sweep = []
         sizes = _batch_sizes(meter.largest_batch, batch_sizes)
         for prompt, output, batch in product(input_lengths or [0], output_lengths or [0], sizes):
@@ -89,7 +93,9 @@ def _batch_sizes(most: int | None, given: Sequence[int] | None) -> Sequence[int]
     return given or sorted({min(size, most or size) for size in BATCH_SIZES})
 
 
-def _encode(prompts: list[Prompt], model: PathArg, tokenizer: PathArg | None) -> list[tuple[list[int], Prompt]]:
+def _encode(
+    prompts: list[Prompt], model: PathArg, tokenizer: PathArg | None, context: int, will_be_cut: bool
+) -> list[tuple[list[int], Prompt]]:
     if all(prompt.ids for prompt in prompts):
         return [(prompt.ids or [], prompt) for prompt in prompts]
     found: Tokenizer | None
@@ -98,10 +104,14 @@ def _encode(prompts: list[Prompt], model: PathArg, tokenizer: PathArg | None) ->
     elif (found := open_checkpoint(model).tokenizer) is None:
         raise NoTokenizer.because(model)
     codec = Codec(found, str(model))
-    return [
-        (line.ids or (codec.encode_chat(line.messages) if line.messages else codec.encode(line.text or "")), line)
-        for line in prompts
-    ]
+
+    def encode(line: Prompt) -> list[int]:
+        if line.text and will_be_cut:
+            return codec.encode(line.text[: context * CHARACTERS_PER_TOKEN])
+        line.check_length(codec.encode, context)
+        return codec.encode_chat(line.messages) if line.messages else codec.encode(line.text or "")
+
+    return [(line.ids or encode(line), line) for line in prompts]
 
 
 def _workload(

@@ -1,21 +1,17 @@
 """What upstream's servers and benchmark can load: an engine, or a Hugging Face folder for the PyTorch backend."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from trtllm_export.engine.folder import Engine, is_engine, open_engine
+from trtllm_export.engine.llm_options import LlmOptions
+from trtllm_export.engine.pytorch_folder import Cap, check_folder
 from trtllm_export.engine.tokenizer_files import fitted, read_files, write_files
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
 from trtllm_export.sources.tokenizers import open_tokenizer
-from trtllm_export.storage.documents import json_bytes, read_json, read_yaml
+from trtllm_export.storage.documents import json_bytes, read_json
 from trtllm_export.storage.files import DiskFolder, File
-
-OPTIONS_FLAGS = ("--extra_llm_api_options", "--config")
 
 
 @dataclass(frozen=True)
@@ -49,27 +45,14 @@ class Deployment:
         write_files(scratch / "tokenizer", {**self.tokenizer_files(), "config.json": json_bytes(config)})
         return scratch / "tokenizer"
 
-    def with_windows(self, flags: Sequence[str], scratch: Path) -> list[str]:
-        """`flags`, with the windows added to their options file: the tools read only the last one named."""
-        windows = self.engine and self.engine.windows
-        if not windows:
-            return list(flags)
-        options: dict[str, Any] = {}
-        words = iter(flags)
-        kept = []
-        for word in words:
-            flag, _, value = word.partition("=")
-            if flag in OPTIONS_FLAGS:
-                options = read_yaml(File.at(Path(value or next(words, ""))))
-            else:
-                kept.append(word)
-        theirs = options.get("kv_cache_config") or {}
-        if not isinstance(theirs, Mapping):
-            raise ExportError(f"kv_cache_config is {theirs!r}", "Expected fields and their values.")
-        # Not every release can reuse cached blocks under a window.
-        options["kv_cache_config"] = {"max_attention_window": windows, "enable_block_reuse": False, **theirs}
-        (scratch / "options.yaml").write_text(yaml.safe_dump(options))
-        return [*kept, OPTIONS_FLAGS[0], str(scratch / "options.yaml")]
+    def fit_options(self, options: LlmOptions, version: str | None) -> Cap | None:
+        """Change the user's `options` so that this release runs the model rightly, or refuse the model."""
+        if self.engine:
+            if self.engine.windows:
+                options.set_windows(self.engine.windows)
+            return None
+        cap = check_folder(self.path, version, self.tp, self.pp, options)
+        return cap and Cap(options.cap_length(cap.tokens), cap.reason)
 
 
 def is_hub_folder(path: Path) -> bool:

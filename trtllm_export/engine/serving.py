@@ -1,18 +1,22 @@
 """`serve`: start trtllm-serve, an OpenAI-compatible server, with what this model needs."""
 
+import json
 import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from trtllm_export.arguments import normalises_arguments
 from trtllm_export.engine import process
 from trtllm_export.engine.deployment import open_deployment
+from trtllm_export.engine.llm_options import LlmOptions
 from trtllm_export.engine.process import Status, quiet
 from trtllm_export.engine.toolchain import IMAGE, find_tool, release
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
 
 
+@normalises_arguments
 def serve(
     model: PathArg,
     *,
@@ -33,18 +37,22 @@ def serve(
         raise ExportError("--host is empty", "Name an address: 127.0.0.1 for this machine, 0.0.0.0 for everyone.")
     with tempfile.TemporaryDirectory(prefix="trtllm-export-") as name:
         scratch = Path(name)
-        hub_folder, flags = deployment.hub_folder(scratch), deployment.with_windows(flags, scratch)
+        hub_folder, options = deployment.hub_folder(scratch), LlmOptions.parse(flags)
         tool = find_tool("trtllm-serve", f"Install TensorRT-LLM, or run this in an image made from {IMAGE}.")
+        if cap := deployment.fit_options(options, tool.version):
+            status(f"note: {cap.note}")
         if engine:
             engine.check_version(tool.version)
             loading = [*_engine_backend(tool.version), "--tokenizer", str(hub_folder)]
             for limit in ("max_batch_size", "max_num_tokens"):  # its own defaults may be above the engine's
                 loading += [f"--{limit}", str(getattr(engine.limits, limit))]
             if engine.adapters:
-                status(f"note: A request gets the base model unless it names an adapter in {deployment.path}/lora.")
+                first = {"lora_name": "0", "lora_int_id": 0, "lora_path": str(deployment.path / "lora/0")}
+                status(f'note: A request gets the base model unless it has "lora_request": {json.dumps(first)}.')
         else:
             loading = ["--backend", "pytorch", "--tp_size", str(deployment.tp), "--pp_size", str(deployment.pp)]
-        command = [*tool.command, str(deployment.path), *loading, f"--host={host}", f"--port={port}", *flags]
+        command = [*tool.command, str(deployment.path), *loading, f"--host={host}", f"--port={port}"]
+        command += options.as_flags(scratch)
         status(shlex.join(command))
         if code := process.run(command):
             raise ExportError(f"trtllm-serve {process.ending(code)}", "Its own messages are above.")

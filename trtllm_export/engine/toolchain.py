@@ -53,6 +53,14 @@ def find_tool(name: str, *advice: str) -> Tool:
     return _probe(name, [program])
 
 
+def installed_version() -> str | None:
+    """None where TensorRT-LLM is absent or cannot start, as on a machine without a GPU."""
+    try:
+        return find_tool("trtllm-serve").version
+    except ExportError:
+        return None
+
+
 def find_builder(image: str | None) -> Tool:
     if image is None:
         tool = find_tool(

@@ -9,12 +9,18 @@ from pathlib import Path
 import yaml
 from google.protobuf.text_encoding import CEscape
 
+from trtllm_export import limits
+from trtllm_export.arguments import normalises_arguments
 from trtllm_export.engine.deployment import Deployment, open_deployment
 from trtllm_export.engine.folder import Engine, owned_by
+from trtllm_export.engine.llm_options import LlmOptions
+from trtllm_export.engine.pytorch_folder import Cap
 from trtllm_export.engine.tokenizer_files import write_files
+from trtllm_export.engine.toolchain import installed_version
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
-from trtllm_export.storage.documents import json_bytes, parse_json, read_yaml
+from trtllm_export.output.places import local_output
+from trtllm_export.storage.documents import as_list, json_bytes, parse_json, read_yaml
 from trtllm_export.storage.files import File
 from trtllm_export.stream.staging import published
 
@@ -24,6 +30,7 @@ TEMPLATE_PLACES = (Path("/app/all_models"), Path("/app/tensorrt_llm/triton_backe
 ENGINE_MODELS = ("preprocessing", "tensorrt_llm", "postprocessing", "ensemble")
 OPTIONAL_MODEL = "tensorrt_llm_bls"
 TOKENIZER = "preprocessing/1/tokenizer"
+POLICY = re.compile(r"^\s*model_transaction_policy\s*:?\s*\{[^}]*\}", re.MULTILINE)
 FIELD = re.compile(r"\$\{(\w+)\}")
 
 
@@ -35,6 +42,7 @@ class Repository:
     notes: list[str]
 
 
+@normalises_arguments
 def triton(
     model: PathArg,
     out: PathArg,
@@ -44,23 +52,47 @@ def triton(
     tp: int | None = None,
     pp: int | None = None,
     tokenizer: PathArg | None = None,
+    release: str | None = None,
     overwrite: bool = False,
 ) -> Repository:
-    """The repository names the model, and itself, by absolute path: the server must see both at those paths."""
+    """The repository names the model, and itself, by absolute path: the server must see both at those paths.
+
+    `release` is the TensorRT-LLM that will serve a Hugging Face folder: by default the installed one, or else any.
+    """
+    if release is not None and not re.fullmatch(r"\d+\.\d+\S*", release):
+        raise ExportError(f"--release is {release!r}", "Expected a version of TensorRT-LLM, such as 1.2.1.")
+    out = local_output(out)
     deployment = open_deployment(model, tp, pp, tokenizer)
-    engine, out = deployment.engine, Path(out).expanduser()
+    engine = deployment.engine
     source = _find_templates(templates, "inflight_batcher_llm" if engine else "llmapi")
+    if engine and release:
+        engine.check_version(release)
+    version = engine.version if engine else release or installed_version()
+    cap = deployment.fit_options(LlmOptions([], {}), version)
     with published(out, overwrite, owned_by(RECORD, "|".join([*ENGINE_MODELS, OPTIONAL_MODEL]))) as folder:
         if engine:
             _fill_for_engine(source, folder, _engine_fields(engine, out.resolve() / TOKENIZER, streaming))
             write_files(folder / TOKENIZER, _tokenizer_for(deployment, engine))
         else:
-            _fill_for_pytorch(source, folder, deployment, streaming)
+            _fill_for_pytorch(source, folder, deployment, streaming, cap)
         (folder / RECORD).write_bytes(json_bytes({"format_version": 1, "model": str(deployment.path)}))
     if engine:
-        notes = [f"The server's image must carry TensorRT-LLM {engine.version}, which built the engine."]
-        return Repository(out, "ensemble", engine.model.mapping.world_size, notes)
-    return Repository(out, "tensorrt_llm", deployment.tp * deployment.pp, [])
+        return Repository(out, "ensemble", engine.model.mapping.world_size, _engine_notes(engine))
+    notes = [cap.note] if cap else []
+    if version:
+        notes.append(f"The model was checked for TensorRT-LLM {version}. If the server has another, pass --release.")
+    return Repository(out, "tensorrt_llm", deployment.tp * deployment.pp, notes)
+
+
+def _engine_notes(engine: Engine) -> list[str]:
+    notes = [f"The server's image must carry TensorRT-LLM {engine.version}, which built the engine."]
+    if engine.adapters:
+        notes.append(
+            "Triton does not load the engine's adapters. The first request for one must send lora_task_id, "
+            "lora_weights and lora_config, which TensorRT-LLM's examples/hf_lora_convert.py makes from a folder in "
+            f"{engine.path / 'lora'}. Later ones need only lora_task_id; a request without it gets the base model."
+        )
+    return notes
 
 
 def _find_templates(given: PathArg | None, kind: str) -> Path:
@@ -149,20 +181,33 @@ def _fill(template: str, fields: dict[str, object], label: Path) -> str:
 
 
 def _tokenizer_for(deployment: Deployment, engine: Engine) -> dict[str, bytes]:
-    """Triton starts a decoder with the padding token, so that has to be the one that the model starts with."""
-    files = deployment.tokenizer_files()
-    start = engine.model.decoder_start_token_id
-    if not engine.encoder_limits or start is None:
-        return files
+    """Triton's preprocessor cannot load without an end token, and starts a decoder with the padding token."""
     from tokenizers import Tokenizer
 
-    config = parse_json(files.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
-    config["pad_token"] = Tokenizer.from_buffer(files["tokenizer.json"]).id_to_token(start)
+    files = deployment.tokenizer_files()
+    config, older, generation = (
+        parse_json(files.get(name, b"{}"), name, limits.JSON_INDEX_VALUES)
+        for name in ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+    )
+    ids = {}
+    if engine.encoder_limits and engine.model.decoder_start_token_id is not None:
+        ids["pad_token"] = engine.model.decoder_start_token_id
+    if not (config.get("eos_token") or older.get("eos_token")):
+        if not (ends := as_list(generation.get("eos_token_id"))):
+            raise ExportError(
+                f"the tokenizer of {deployment.path} has no end token, and Triton cannot start without one",
+                "Pass --tokenizer with a copy whose tokenizer_config.json names an eos_token.",
+            )
+        ids["eos_token"] = ends[0]
+    if not ids:
+        return files
+    vocabulary = Tokenizer.from_buffer(files["tokenizer.json"])
+    config = config | older | {role: vocabulary.id_to_token(number) for role, number in ids.items()}
     files.pop("special_tokens_map.json", None)  # it would win over the config
     return {**files, "tokenizer_config.json": json_bytes(config)}
 
 
-def _fill_for_pytorch(source: Path, folder: Path, deployment: Deployment, streaming: bool) -> None:
+def _fill_for_pytorch(source: Path, folder: Path, deployment: Deployment, streaming: bool, cap: Cap | None) -> None:
     _copy_model(source / "tensorrt_llm", folder / "tensorrt_llm")
     settings = read_yaml(File.at(source / "tensorrt_llm/1/model.yaml"))
     settings |= {
@@ -172,4 +217,10 @@ def _fill_for_pytorch(source: Path, folder: Path, deployment: Deployment, stream
         "pipeline_parallel_size": deployment.pp,
         "triton_config": {**settings.get("triton_config", {}), "decoupled": streaming},
     }
+    if cap:
+        settings["max_seq_len"] = LlmOptions([], settings).cap_length(cap.tokens)
     (folder / "tensorrt_llm/1/model.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+    # The model would copy this from model.yaml, but upstream's launcher turns that completion off.
+    config = folder / "tensorrt_llm/config.pbtxt"
+    policy = f"model_transaction_policy {{ decoupled: {str(streaming).lower()} }}"
+    config.write_text(f"{POLICY.sub('', config.read_text('utf-8-sig')).rstrip()}\n\n{policy}\n", "utf-8")

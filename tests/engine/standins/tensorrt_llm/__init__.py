@@ -52,11 +52,14 @@ def check_windows(windows, engine):
         assert isinstance(window, int) and 0 < window <= engine["build_config"]["max_seq_len"]
 
 
+OF_PYTORCH = ("max_seq_len", "tensor_parallel_size", "enable_attention_dp", "model_kwargs")
+
+
 def read_llm_options(path):
     import yaml
 
     options = yaml.safe_load(Path(path).read_text()) if path else {}
-    assert set(options) <= {"kv_cache_config", "enable_chunked_prefill", "lora_config"}, options
+    assert set(options) <= {"kv_cache_config", "enable_chunked_prefill", "lora_config", *OF_PYTORCH}, options
     known = {"max_attention_window", "enable_block_reuse", "free_gpu_memory_fraction"}
     assert set(options.get("kv_cache_config", ())) <= known, options
     return options
