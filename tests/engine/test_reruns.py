@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 
-from tests.changes import once, retrain, zero_a_block
+from tests.changes import failing_rename, once, retrain, zero_a_block
 from tests.conversion.helpers import contents
+from tests.engine.test_triton import templates as templates
 from tests.support import LLAMA_NEMO1, SAMPLES
-from trtllm_export import ExportError, build, convert, export
+from trtllm_export import ExportError, build, convert, export, triton
 
 ALL = ["convert", "verify", "build"]
 
@@ -137,3 +138,25 @@ def test_an_empty_record_does_not_make_a_strangers_engine_ours(engine, out):
     with pytest.raises(ExportError, match=r"rank0\.engine"):
         engine("llama", "out", overwrite=True)
     assert sorted(os.listdir(out)) == ["engine.json", "rank0.engine"]
+
+
+def test_a_repository_that_was_edited_is_kept(engine, templates, out):
+    folder = engine("llama")
+    triton(folder, out, templates=templates)
+    (out / "repository.json").write_bytes(b"")
+    triton(folder, out, templates=templates, overwrite=True)
+    (out / "ensemble/config.pbtxt").write_text("mine")
+    with pytest.raises(ExportError, match=r"ensemble/config\.pbtxt"):
+        triton(folder, out, templates=templates, overwrite=True)
+    assert (out / "ensemble/config.pbtxt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("renames", [2, 3])
+def test_an_engine_whose_replacement_failed_is_not_replaced_later(renames, engine):
+    folder = engine("llama")
+    before = contents(folder)
+    with failing_rename(renames), pytest.raises(OSError, match="Input/output"):
+        engine("tp2", overwrite=True)
+    with pytest.raises(ExportError, match="already exists"):
+        engine("tp2")
+    assert contents(folder) == before
