@@ -74,8 +74,8 @@ def test_llama_without_legacy_prefixes_only_the_start(tmp_path):
     config = {"tokenizer_class": "LlamaTokenizer", "legacy": False}
     loaded = open_tokenizer(write(tmp_path, {"tokenizer.model": model, "tokenizer_config.json": config})).load()
     native = processor(model)
-    for text in makers.SAMPLE_TEXTS:
-        assert loaded.encode(text).ids == [1, *native.encode(text)]
+    for text in makers.SAMPLE_TEXTS:  # in transformers, a leading space serves as the prefix
+        assert loaded.encode(text).ids == [1, *native.encode(text.removeprefix(" "))]
     assert loaded.decode(plain_ids(loaded, "the</s>river"), skip_special_tokens=False) == "the</s>river"
 
 
@@ -160,9 +160,3 @@ def test_transformers_loads_the_files_unchanged(tmp_path, kind, model_type):
     assert theirs.eos_token_id == tokenizer.generation.get("eos_token_id")
     for text in [*makers.SAMPLE_TEXTS, "the</s> river<turn>"]:
         assert theirs.encode(text) == loaded.encode(text).ids
-
-
-def test_a_foreign_tokenizer_beside_qwen2_is_pointed_out(tmp_path):
-    tokenizer = converted(tmp_path, sentencepiece_model())
-    assert tokenizer.is_overruled_by("qwen2")
-    assert not tokenizer.is_overruled_by("llama")

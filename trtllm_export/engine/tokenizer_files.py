@@ -36,12 +36,9 @@ def checkpoint_tokenizer(
 
 
 def fitted(tokenizer: Tokenizer, model: Path, vocab: int) -> TokenizerFiles:
-    if tokenizer.size > vocab:
-        raise ExportError(
-            f"the tokenizer from {tokenizer.origin} does not suit {model}",
-            f"It has {tokenizer.size:,} tokens, and the model only {vocab:,}. Name the model's own with --tokenizer.",
-        )
-    return TokenizerFiles(tokenizer.files(), tokenizer.notes)
+    tokenizer.append_unlisted(vocab)
+    notes = tokenizer.check_fit(vocab, model)
+    return TokenizerFiles(tokenizer.files(), [*tokenizer.notes, *notes])
 
 
 def stored_tokenizer(checkpoint: TrtllmCheckpoint) -> Tokenizer:

@@ -44,6 +44,7 @@ MOST_RESERVED = 100_000
 # GPT-2 spells each invisible byte as a character from U+0100 up.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _SPELLING = {byte: 0x100 + index for index, byte in enumerate(_INVISIBLE)}
+BYTE_TOKENS = {chr(_SPELLING.get(byte, byte)) for byte in range(256)}
 # Splitting parts letters from a closing bracket, so no merge can have made such a token.
 _MARKER = re.compile(r"<\S*[A-Za-z]\S*>")
 

@@ -22,13 +22,14 @@ from trtllm_export.sources.tokenizers.generation import (
     merge_generation,
     read_generation,
     within,
+    without_defaults,
 )
 from trtllm_export.sources.tokenizers.nemo_additions import apply_additions
 from trtllm_export.sources.tokenizers.nemo_section import STOCK, Section, read_section
 from trtllm_export.sources.tokenizers.sentencepiece_model import SentencePieceVocabulary
 from trtllm_export.sources.tokenizers.tokenizer import NoTokenizer, Tokenizer
 from trtllm_export.sources.tokenizers.vocabulary import Json, Vocabulary
-from trtllm_export.sources.tokenizers.wordpiece import WordPieceVocabulary
+from trtllm_export.sources.tokenizers.wordpiece import WordPieceVocabulary, bert_normalizer
 from trtllm_export.storage.files import File, Folder
 
 LIBRARIES = ("huggingface", "sentencepiece", "megatron", "tiktoken")
@@ -43,6 +44,8 @@ def find_tokenizer(
         tokenizer = read_folder(folder) if override is None else open_tokenizer(override)
         if tokenizer is None:
             raise NoTokenizer.because(folder, f"It has no {listing(VOCABULARY_FILES)}.")
+        if isinstance(vocab := document.get("vocab_size"), int):
+            tokenizer.append_unlisted(vocab)
     else:
         section = read_section(format, document, folder)
         tokenizer = _find_stored(format, section, folder) if override is None else open_tokenizer(override)
@@ -74,7 +77,7 @@ def _referenced_generation(entry: Json, folder: Folder) -> Json:
         artifacts = _find_folder(folder, str(entry["pretrained_model_name_or_path"])) or folder.folder("artifacts")
         return read_generation(artifacts, {}) if artifacts else {}
     values = entry.get("config_dict")
-    return clean_generation(values if isinstance(values, dict) else entry, folder)
+    return without_defaults(clean_generation(values if isinstance(values, dict) else entry, folder))
 
 
 def _find_stored(format: str, section: Section, folder: Folder) -> Tokenizer:
@@ -111,7 +114,7 @@ def _named_vocabulary(section: Section, folder: Folder) -> Vocabulary | None:
         ranks = vocab or model
         return TekkenVocabulary(ranks, section.tekken) if ranks else None
     if vocab and section.library == "megatron" and "bert" in section.name.lower():
-        return WordPieceVocabulary(vocab, lowercase=bool(re.search("uncased|LowerCase", section.name)))
+        return WordPieceVocabulary(vocab, bert_normalizer(bool(re.search("uncased|LowerCase", section.name))))
     found = (read_vocabulary(file, merges, section.name) for file in (vocab, model) if file)
     return next(filter(None, found), None)
 

@@ -9,13 +9,16 @@ import msgspec
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.sources import hub
 from trtllm_export.sources.tokenizers.byte_level import MergesVocabulary, TekkenVocabulary, read_token_ids
+from trtllm_export.sources.tokenizers.classes import GENERIC
 from trtllm_export.sources.tokenizers.generation import read_generation
-from trtllm_export.sources.tokenizers.hf_settings import FolderSettings
+from trtllm_export.sources.tokenizers.hf_config import TokenizerConfig
+from trtllm_export.sources.tokenizers.hf_settings import apply_settings
+from trtllm_export.sources.tokenizers.hf_vocabulary import read_hf_vocabulary
 from trtllm_export.sources.tokenizers.ready import ReadyVocabulary
 from trtllm_export.sources.tokenizers.sentencepiece_model import SentencePieceVocabulary
 from trtllm_export.sources.tokenizers.tokenizer import NoTokenizer, Tokenizer
 from trtllm_export.sources.tokenizers.vocabulary import Frame, Vocabulary, decode_json, read_bytes
-from trtllm_export.sources.tokenizers.wordpiece import WordPieceVocabulary
+from trtllm_export.sources.tokenizers.wordpiece import WordPieceVocabulary, bert_normalizer
 from trtllm_export.storage.files import DiskFolder, File, Folder
 
 # In order of preference.
@@ -68,23 +71,17 @@ def read_folder(folder: Folder, names: tuple[str, ...] = VOCABULARY_FILES) -> To
     name = next(filter(folder.file, names), None)
     if name is None:
         return None
-    file, settings = folder.require(name), FolderSettings(folder)
-    vocabulary: Vocabulary
-    if name == "tokenizer.json":
-        vocabulary = ReadyVocabulary(file)
-    elif name == "vocab.json":
-        merges = folder.require("merges.txt", "vocab.json is only half of a tokenizer. Put its merges.txt beside it.")
-        vocabulary = MergesVocabulary(file, merges, settings.family, settings.flag("add_prefix_space", False))
-    elif name == "vocab.txt":
-        vocabulary = WordPieceVocabulary(file, settings.flag("do_lower_case", True))
-    elif name == "tekken.json":
-        vocabulary = TekkenVocabulary(file)
+    config = TokenizerConfig(folder)
+    vocabulary, tokenizer_class = read_hf_vocabulary(name, config), config.tokenizer_class
+    tokenizer = Tokenizer(vocabulary, str(folder))
+    if config.values or tokenizer.id_of(tokenizer_class.roles.get("eos_token", "")) is not None:
+        tokenizer.defines_frame = True
     else:
-        vocabulary = SentencePieceVocabulary(
-            file, settings.flag("legacy", True), settings.flag("add_prefix_space", True)
-        )
-    tokenizer = Tokenizer(vocabulary, str(folder)) if settings.config else bare_tokenizer(vocabulary)
-    settings.apply(tokenizer)
+        tokenizer = bare_tokenizer(vocabulary)
+    apply_settings(tokenizer, config)
+    if isinstance(folder, DiskFolder) and name == next(filter(folder.file, VOCABULARY_FILES)):
+        tokenizer.folder = folder.path
+    tokenizer.has_own_class = tokenizer_class is not GENERIC or name != "tokenizer.json"
     tokenizer.defaults = read_generation(folder)
     tokenizer.sentencepiece_file = folder.file("tokenizer.model")
     return tokenizer
@@ -107,7 +104,7 @@ def _open_file(path: Path) -> Tokenizer:
 def read_vocabulary(file: File, merges: File | None, family: str = "") -> Vocabulary | None:
     """A file of any format. None for a vocab.json without merges."""
     if file.label.endswith(".txt"):
-        return WordPieceVocabulary(file, lowercase=bool(re.search("uncased|lower", f"{family} {file}", re.I)))
+        return WordPieceVocabulary(file, bert_normalizer(bool(re.search("uncased|lower", f"{family} {file}", re.I))))
     if not (file.label.endswith(".json") or file.peek(1) == b"{"):  # NeMo's download of vocab.json has no extension
         return SentencePieceVocabulary(file)
     expected = "a tokenizer.json, a vocab.json or a Tekken vocabulary"

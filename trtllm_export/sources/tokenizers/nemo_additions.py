@@ -7,14 +7,19 @@ from typing import Any
 
 from trtllm_export.errors import ExportError
 from trtllm_export.limits import check_limit
+from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.tokenizers.byte_level import MOST_RESERVED
-from trtllm_export.sources.tokenizers.nemo_section import Fields, Section
+from trtllm_export.sources.tokenizers.nemo_section import Section, tokenizer_fields
+from trtllm_export.sources.tokenizers.ready import ReadyVocabulary
 from trtllm_export.sources.tokenizers.sentencepiece_model import SPACE, SentencePieceVocabulary
 from trtllm_export.sources.tokenizers.tokenizer import Tokenizer
 from trtllm_export.sources.tokenizers.vocabulary import Frame
 
 
 def apply_additions(tokenizer: Tokenizer, section: Section, document: Mapping[str, Any], where: object) -> None:
+    tokenizer.folder = None  # AutoTokenizer would know nothing of what follows
+    if isinstance(tokenizer.vocabulary, ReadyVocabulary) and "add_prefix_space" in tokenizer.settings:
+        tokenizer.vocabulary.set_prefix_space(tokenizer.settings["add_prefix_space"])  # NeMo ran transformers 4
     size, old_bos = tokenizer.size, tokenizer.roles.get("bos_token")
     for role, token in section.special_tokens:
         tokenizer.add_special(token, role)
@@ -28,23 +33,24 @@ def apply_additions(tokenizer: Tokenizer, section: Section, document: Mapping[st
             f"The config appends special tokens to the tokenizer's files, with ids {size} to {tokenizer.size - 1}."
         )
     if isinstance(section.chat_template, dict):
-        tokenizer.chat_templates = {"default": _as_jinja(Fields(section.chat_template, where), tokenizer)}
+        template = tokenizer_fields(document, where).section("chat_template")
+        tokenizer.chat_templates = {"default": _as_jinja(template, tokenizer)}
     elif section.chat_template:
         tokenizer.chat_templates = {"default": section.chat_template}
 
 
 def _is_t5(document: Mapping[str, Any], where: object) -> bool:
-    sentinels = Fields(document.get("tokenizer"), where).get("num_sentinel_tokens", int)
+    sentinels = tokenizer_fields(document, where).get("num_sentinel_tokens", int, 0)
     model_class = str(document.get("target") or "").rpartition(".")[2]
     return "T5" in model_class or (bool(sentinels) and "GPT" not in model_class)
 
 
 def _add_t5_tokens(tokenizer: Tokenizer, section: Section, document: Mapping[str, Any], where: object) -> None:
-    fields = Fields(document.get("tokenizer"), where)
+    fields = tokenizer_fields(document, where)
     count = fields.get("num_sentinel_tokens", int, 0)
     check_limit(where, count, MOST_RESERVED, "sentinel tokens")
     sentinels = [f"<extra_id_{number}>" for number in range(count)]
-    is_ul2 = Fields(document.get("data"), where).get("dataset_type", str) == "ul2"
+    is_ul2 = Fields(document, where).section("data").get("dataset_type", str, "") == "ul2"
     modes = [f"<extra_id_{mode}>" for mode in "rsx"] if is_ul2 else []
 
     def append(tokens: list[str]) -> None:
@@ -53,9 +59,9 @@ def _add_t5_tokens(tokenizer: Tokenizer, section: Section, document: Mapping[str
                 tokenizer.add_special(token)
 
     if section.library == "sentencepiece" or isinstance(tokenizer.vocabulary, SentencePieceVocabulary):
-        if fields.get("add_sentinel_tokens_in_reverse_order", bool):
+        if fields.get("add_sentinel_tokens_in_reverse_order", bool, False):
             sentinels.reverse()
-        sentinels_first = fields.get("add_sentinel_tokens_first", bool)
+        sentinels_first = fields.get("add_sentinel_tokens_first", bool, False)
         if sentinels_first:
             append(sentinels)
         for role in ("cls", "sep", "mask", "pad", "bos", "eos"):
@@ -67,7 +73,7 @@ def _add_t5_tokens(tokenizer: Tokenizer, section: Section, document: Mapping[str
         if role not in tokenizer.roles and stand_in in tokenizer.roles:
             tokenizer.roles[role] = tokenizer.roles[stand_in]
     append(sentinels + modes)
-    tokenizer.frame = Frame()  # BOS starts the decoder, not the input
+    tokenizer.frame, tokenizer.defines_frame = Frame(), False  # BOS starts the decoder, not the input
     if "bos_token" in tokenizer.roles:
         tokenizer.defaults["decoder_start_token_id"] = tokenizer.role_id("bos_token")
 
@@ -82,7 +88,7 @@ def _as_jinja(template: Fields, tokenizer: Tokenizer) -> str:
         role = name.removesuffix("_id") + "_token"
         if name != "content" and role not in tokenizer.roles:
             raise ExportError(
-                f"{template.where} has a chat template that uses {{_{name}_}}, which names no token of its tokenizer",
+                f"{template.what} has a chat template that uses {{_{name}_}}, which names no token of its tokenizer",
                 "Correct the template, or drop it with --set tokenizer.chat_template=null.",
             )
         return "message['content']" if name == "content" else literal(tokenizer.roles[role])

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.tokenizers.byte_level import MEGATRON_PATTERNS, TekkenLayout
-from trtllm_export.sources.tokenizers.hf_settings import checked
 from trtllm_export.sources.tokenizers.tokenizer import ROLES
 from trtllm_export.sources.tokenizers.vocabulary import Json
+from trtllm_export.storage.documents import as_list
 
 PORTABLE_COPY = "portable_copy"  # our own field: the archive also holds the tokenizer as a Hugging Face folder
 STOCK = {  # what NeMo takes from the hub when a Megatron tokenizer has no files
@@ -42,61 +43,50 @@ class Section:
     tekken: TekkenLayout = field(default_factory=TekkenLayout)
 
 
-class Fields:
-    """A mapping from a config, whose values are checked as they are taken."""
+def tokenizer_fields(document: Mapping[str, Any], where: object) -> Fields:
+    return Fields(document, where).section("tokenizer")
 
-    def __init__(self, values: Any, where: object) -> None:
-        self.values: Json = checked(values or {}, Json, "section", where)
-        self.where = where
 
-    def get(self, name: str, shape: Any, default: Any = None) -> Any:
-        value = self.values.get(name)
-        return default if value is None else checked(value, shape, name, self.where)
+def _path(fields: Fields, *names: str) -> str:
+    """The first of these that is set. NeMo 2 wraps a name that it did not store, or a Path, in a mapping."""
+    for name in names:
+        value = fields.get(name, str | Json, None)
+        if isinstance(value, dict):
+            value = value.get("attr") or "/".join(map(str, fields.section(name).get("_args_", list, [])))
+        if value:
+            return str(value)
+    return ""
 
-    def path(self, *names: str) -> str:
-        """NeMo 2 wraps a name that it did not store, or a Path, in a mapping."""
-        for name in names:
-            value = self.get(name, str | Json)
-            if isinstance(value, dict):
-                value = value.get("attr") or "/".join(map(str, Fields(value, self.where).get("_args_", list, [])))
-            if value:
-                return str(value)
-        return ""
 
-    def tokens(self, name: str) -> list[tuple[str | None, str]]:
-        value = self.get(name, list[str] | dict[str, str | list[str] | None], [])
-        entries = value.items() if isinstance(value, dict) else [("", value)]
-        return [
-            (role if role in ROLES else None, token)
-            for role, tokens in entries
-            for token in ([tokens] if isinstance(tokens, str) else tokens or [])
-            if token
-        ]
+def _tokens(fields: Fields, name: str) -> list[tuple[str | None, str]]:
+    value = fields.get(name, list[str] | dict[str, str | list[str] | None], [])
+    entries = value.items() if isinstance(value, dict) else [("", value)]
+    return [(role if role in ROLES else None, token) for role, tokens in entries for token in as_list(tokens) if token]
 
 
 def read_section(format: str, document: Mapping[str, Any], where: object) -> Section:
-    fields = Fields(document.get("tokenizer"), where)
+    fields = tokenizer_fields(document, where)
     section = {"nemo2": _nemo2, "bridge": _bridge}.get(format, _nemo1)(fields)
     if format == "bridge" and not section.name and section.library in ("", "huggingface"):
-        section.name = Fields(document.get("model"), where).path("hf_model_id")
-    section.chat_template = fields.get("chat_template", str | Json)
+        section.name = _path(Fields(document, where).section("model"), "hf_model_id")
+    section.chat_template = fields.get("chat_template", str | Json, None)
     if section.library != "sentencepiece":  # which adds them as they are listed
         order = [*ROLES, None]
         section.special_tokens.sort(key=lambda entry: order.index(entry[0]))
-    section.special_tokens += fields.tokens("additional_special_tokens")
+    section.special_tokens += _tokens(fields, "additional_special_tokens")
     return section
 
 
 def _nemo1(fields: Fields) -> Section:
-    name = fields.path("type")
+    name = _path(fields, "type")
     return Section(
         library="sentencepiece" if name == "GPTSentencePieceTokenizer" else fields.get("library", str, ""),
         name=name,
-        model=fields.path("model", "tokenizer_model"),
-        vocab=fields.path("vocab_file"),
-        merges=fields.path("merge_file", "merges_file"),
-        portable_copy=fields.path(PORTABLE_COPY),
-        special_tokens=fields.tokens("special_tokens"),
+        model=_path(fields, "model", "tokenizer_model"),
+        vocab=_path(fields, "vocab_file"),
+        merges=_path(fields, "merge_file", "merges_file"),
+        portable_copy=_path(fields, PORTABLE_COPY),
+        special_tokens=_tokens(fields, "special_tokens"),
     )
 
 
@@ -104,31 +94,31 @@ def _nemo2(fields: Fields) -> Section:
     target = fields.get("_target_", str, "").rpartition(".")[2]
     section = Section(
         library=fields.get("library", str, CLASS_LIBRARIES.get(target, target)),  # get_nmt_tokenizer names its own
-        name=fields.path("pretrained_model_name", "model_name"),
-        model=fields.path("model_path", "tokenizer_model"),
-        vocab=fields.path("vocab_file"),
-        merges=fields.path("merges_file"),
+        name=_path(fields, "pretrained_model_name", "model_name"),
+        model=_path(fields, "model_path", "tokenizer_model"),
+        vocab=_path(fields, "vocab_file"),
+        merges=_path(fields, "merges_file"),
     )
     if section.library == "tiktoken":
         section.tekken = _tekken(fields, "")
     else:
-        roles = [(role, token) for role in ROLES if (token := fields.get(role, str))]
-        section.special_tokens = fields.tokens("special_tokens") + roles
+        roles = [(role, token) for role in ROLES if (token := fields.get(role, str, None))]
+        section.special_tokens = _tokens(fields, "special_tokens") + roles
     return section
 
 
 def _bridge(fields: Fields) -> Section:
     kind = fields.get("tokenizer_type", str, "")
     library = CLASS_LIBRARIES.get(kind, "megatron" if kind in STOCK else kind)
-    stored = fields.path("tokenizer_model")
+    stored = _path(fields, "tokenizer_model")
     extra_ids = range(min(fields.get("vocab_extra_ids", int, 0), 100_000))
     return Section(
         library=library,
         name=stored if library == "huggingface" else kind if library == "megatron" else "",
         model="" if library == "huggingface" else stored,
-        vocab=fields.path("vocab_file"),
-        merges=fields.path("merge_file"),
-        special_tokens=fields.tokens("special_tokens") + [(None, f"<extra_id_{n}>") for n in extra_ids],
+        vocab=_path(fields, "vocab_file"),
+        merges=_path(fields, "merge_file"),
+        special_tokens=_tokens(fields, "special_tokens") + [(None, f"<extra_id_{n}>") for n in extra_ids],
         tekken=_tekken(fields, "tiktoken_"),
     )
 

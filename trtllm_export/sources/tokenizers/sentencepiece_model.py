@@ -25,12 +25,12 @@ PRIVATE_USE = 0x100000
 
 
 class SentencePieceVocabulary(Vocabulary):
-    def __init__(self, file: File, prefix_every_part: bool = True, dummy_prefix: bool = True) -> None:
-        """`prefix_every_part`: whether text that follows a special token starts with the dummy prefix again."""
+    def __init__(self, file: File, legacy: bool = True, dummy_prefix: bool = True) -> None:
+        """`legacy`: whether text that follows a special token starts with the dummy prefix again."""
         self.file = file
         self._model = model = _parse(file)
         self._dummy_prefix = dummy_prefix and model.normalizer_spec.add_dummy_prefix
-        self._prefix_every_part = prefix_every_part or model.normalizer_spec.remove_extra_whitespaces
+        self._legacy = legacy
         self.kind = f"SentencePiece {'BPE' if model.trainer_spec.model_type == BPE else 'unigram'}"
         self.ids = {}
         reserved = []
@@ -49,28 +49,38 @@ class SentencePieceVocabulary(Vocabulary):
             role: piece for role, piece in named.items() if piece in controls
         }
 
+    def use_only_pieces(self, dummy_prefix: bool) -> None:
+        """As transformers' Llama and Gemma classes do, which ignore how the model normalises text."""
+        spec = self._model.normalizer_spec
+        spec.precompiled_charsmap, spec.remove_extra_whitespaces = b"", False
+        self._dummy_prefix = dummy_prefix
+        self.added += tuple(AddedToken(self.ids[piece], piece, special=False) for piece in self._user_defined())
+
+    def _user_defined(self) -> list[str]:
+        return [piece.piece for piece in self._model.pieces if piece.type == USER_DEFINED]
+
+    @property
+    def _prefix_every_part(self) -> bool:
+        return bool(self._legacy or self._model.normalizer_spec.remove_extra_whitespaces)
+
     def stages(self, added: list[AddedToken]) -> Json:
-        user_defined = [piece.piece for piece in self._model.pieces if piece.type == USER_DEFINED]
+        user_defined = self._user_defined()
         user_defined.sort(key=len, reverse=True)
         is_bpe = self._model.trainer_spec.model_type == BPE
         splitters = []
         if self._dummy_prefix and not self._prefix_every_part:
-            # Metaspace adds no prefix to text that starts with one. So add a plain space, and then escape that.
-            splitters += [_metaspace(" ", "first"), _metaspace(SPACE, "never")]
+            splitters.append(_metaspace("first"))
         if is_bpe and user_defined:
             # As added tokens, these would change where the dummy prefix goes.
             splitters.append(split_stage("|".join(map(re.escape, user_defined))))
         if self._model.trainer_spec.byte_fallback and (user_defined or not is_bpe):
             # These models look text up, and would take the six characters <0x41> for the byte piece.
             splitters.append(split_stage("(?<=<0x[0-9A-F]{2})>", "MergedWithNext"))
-        decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._dummy_prefix:
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         model = self._bpe(added, user_defined) if is_bpe else self._unigram(added)
         return {
             "normalizer": {"type": "Sequence", "normalizers": self._normalizers(user_defined)},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters} if splitters else None,
-            "decoder": {"type": "Sequence", "decoders": decoders},
+            "decoder": _decoder(self._dummy_prefix),
             "model": model | {"byte_fallback": self._model.trainer_spec.byte_fallback},
         }
 
@@ -161,5 +171,23 @@ def _replace(pattern: str, content: str, syntax: str = "String") -> Json:
     return {"type": "Replace", "pattern": {syntax: pattern}, "content": content}
 
 
-def _metaspace(replacement: str, prepend: str) -> Json:
-    return {"type": "Metaspace", "replacement": replacement, "prepend_scheme": prepend, "split": False}
+def _metaspace(prepend: str) -> Json:
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": prepend, "split": False}
+
+
+def _decoder(dummy_prefix: bool) -> Json:
+    decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if dummy_prefix:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": decoders}
+
+
+def space_stages(dummy_prefix: bool, legacy: bool, in_normalizer: bool) -> Json:
+    """The stages with which transformers' Llama class escapes spaces and adds the dummy prefix."""
+    stages: Json = {"normalizer": None, "pre_tokenizer": None, "decoder": _decoder(dummy_prefix)}
+    if not dummy_prefix:
+        return stages | {"pre_tokenizer": _metaspace("never")}
+    if in_normalizer:  # where even text that starts with a space gets the prefix
+        steps = [{"type": "Prepend", "prepend": SPACE}, _replace(" ", SPACE)]
+        return stages | {"normalizer": {"type": "Sequence", "normalizers": steps}}
+    return stages | {"pre_tokenizer": _metaspace("always" if legacy else "first")}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from trtllm_export.errors import ExportError, listing
+from trtllm_export.sources.tokenizers.classes import GENERIC_CLASS
 from trtllm_export.sources.tokenizers.generation import merge_generation, within
 from trtllm_export.sources.tokenizers.vocabulary import AddedToken, Json, Vocabulary, unusable
 from trtllm_export.storage.documents import json_bytes
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 # In the order in which NeMo adds them to a Hugging Face tokenizer.
 ROLES = ("unk_token", "mask_token", "pad_token", "sep_token", "eos_token", "bos_token", "cls_token")
 ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|end|>")
+SPARE_TOKENS = 0.01  # of a vocabulary; Gemma 3's tokenizer has an image token for which its text models have no row
 
 
 class NoTokenizer(ExportError):
@@ -29,16 +32,25 @@ class NoTokenizer(ExportError):
         return cls(f"{where} has no tokenizer", *causes, advice)
 
 
+def _most_tokens(vocab: int) -> int:
+    return int(vocab * (1 + SPARE_TOKENS))
+
+
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, origin: str) -> None:
         self.vocabulary = vocabulary
         self.origin = origin
         self.hub_name: str | None = None
+        self.folder: Path | None = None  # from which AutoTokenizer loads this same tokenizer, if there is one
+        self.has_own_class = False  # whether that folder asks for more than the generic class and a tokenizer.json
         self.sentencepiece_file: File | None = None  # one that lies beside a tokenizer.json
         self.added = {token.content: token for token in vocabulary.added}
         self.size = 1 + max([max(vocabulary.ids.values()), *(token.id for token in vocabulary.added)])
         self.roles: dict[str, str] = {}
+        self.unlisted: list[tuple[str, str]] = []  # (field, token): named as special, but not in the vocabulary
+        self.rows: int | None = None  # of the model's embedding, where known
         self.frame = vocabulary.frame
+        self.defines_frame = False  # as opposed to a frame that is only our convention
         self.chat_templates: dict[str, str] = {}
         self.settings: Json = {}  # for tokenizer_config.json
         self.defaults: Json = {}  # for generation_config.json
@@ -58,16 +70,28 @@ class Tokenizer:
         return bool(self.chat_templates)
 
     @property
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens to which a chat template can refer."""
+        others = {name: token for name, token in self.settings.items() if name.endswith("_token")}
+        return {**others, **self.settings.get("extra_special_tokens", {}), **self.roles}
+
+    @property
+    def special_tokens(self) -> list[str]:
+        return [*self.named_tokens.values(), *self.settings.get("additional_special_tokens", ())]
+
+    @property
     def generation(self) -> Json:
         """The stored generation defaults and the special ids, as generation_config.json holds them."""
         ids = {f"{role}_id": self.role_id(role) for role in ("bos_token", "eos_token", "pad_token")}
         turns = {"eos_token_id": [self.id_of(token) for token in self._unlisted_ends_of_turn()]}
-        merged = merge_generation(turns, within(ids, self.size), within(self.defaults, self.size))
+        merged = merge_generation(turns, within(ids, self.rows or self.size), within(self.defaults, self.size))
         return dict(sorted(merged.items()))
 
     @property
     def notes(self) -> list[str]:
         notes = list(self.judgements)
+        for field, token in self.unlisted:
+            notes.append(f"{token!r}, named in {field}, is left out: the vocabulary lacks it.")
         if turns := self._unlisted_ends_of_turn():
             notes.append(f"Generation also stops at {listing(turns)}, with which the chat template ends a turn.")
         if "eos_token_id" not in self.generation:
@@ -76,7 +100,38 @@ class Tokenizer:
 
     def is_overruled_by(self, model_type: str) -> bool:
         """Whether AutoTokenizer would impose other rules on these files beside a config.json of this `model_type`."""
-        return model_type == "qwen2" and not self.vocabulary.is_qwen
+        if model_type != "qwen2":
+            return False
+        # Qwen2's class also adds the special tokens afresh, without their flags.
+        special = [self.added[token] for token in self.special_tokens]
+        has_flags = any(token.lstrip or token.rstrip or token.single_word for token in special)
+        return has_flags or not self.vocabulary.is_qwen
+
+    def check_fit(self, vocab: int, model: object, may_exceed: bool = True) -> list[str]:
+        """Refuse a model whose vocabulary of `vocab` tokens is too small, and return notes on one that just serves.
+
+        `may_exceed` is for a size that the model states: a few special tokens are often added beyond it.
+        """
+        if self.size > (_most_tokens(vocab) if may_exceed else vocab):
+            raise ExportError(
+                f"the tokenizer does not fit {model}",
+                f"{self.origin} has {self.size:,} tokens, but the model has only {vocab:,}.",
+                "Pass the tokenizer that it was trained with as --tokenizer.",
+            )
+        if self.size > vocab:
+            return [f"The model has no rows for the tokenizer's last {self.size - vocab} tokens: do not send them."]
+        return []
+
+    def append_unlisted(self, vocab: int) -> None:
+        """Give the unlisted tokens the next ids, as transformers does, if the result fits a vocabulary of `vocab`."""
+        self.rows = vocab
+        if self.size + len({token for _, token in self.unlisted}) > _most_tokens(vocab):
+            return
+        for field, token in self.unlisted:
+            self.add_special(token, field if field in ROLES else None)
+            if field not in ROLES:
+                self.settings.setdefault("additional_special_tokens", []).append(token)
+        self.unlisted = []
 
     def _unlisted_ends_of_turn(self) -> list[str]:
         if "eos_token_id" in within(self.defaults, self.size):
@@ -130,7 +185,7 @@ class Tokenizer:
         added = {str(token.id): msgspec.structs.asdict(token) for token in self._added_in_order()}
         config = {
             # transformers 5 rebuilds a named class from its own recipe, which changes ids. This one it loads as it is.
-            "tokenizer_class": "PreTrainedTokenizerFast",
+            "tokenizer_class": GENERIC_CLASS,
             # Where it insists on a named class, null keeps that from adding default tokens.
             **dict.fromkeys(("unk_token", "bos_token", "eos_token", "pad_token")),
             **dict(sorted(self.roles.items())),

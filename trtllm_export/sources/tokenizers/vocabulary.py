@@ -10,6 +10,7 @@ import msgspec
 
 from trtllm_export import limits
 from trtllm_export.errors import ExportError
+from trtllm_export.storage.documents import check_json_shape
 from trtllm_export.storage.files import File
 
 Json = dict[str, Any]
@@ -48,8 +49,9 @@ class Vocabulary(ABC):
     added: tuple[AddedToken, ...] = ()
     roles: Mapping[str, str] = {}  # bos_token and the like, where the format records them
     frame = Frame()
+    stored_settings: Mapping[str, str] = {}  # defaults for tokenizer_config.json, where the format records them
     adds_prefix_space = False
-    is_qwen = False  # whether text is split as Qwen2 splits it
+    is_qwen = False  # whether text is normalised, split and merged exactly as Qwen2's class does it
 
     @abstractmethod
     def stages(self, added: list[AddedToken]) -> Json:
@@ -104,8 +106,9 @@ def read_text(file: File, expected: str) -> str:
         raise unusable(file, expected, f"It is not UTF-8 text: {error}") from error
 
 
-def decode_json(data: bytes | msgspec.Raw, shape: type[T], file: File, expected: str) -> T:
+def decode_json(data: bytes, shape: type[T], file: File, expected: str) -> T:
     try:
+        check_json_shape(data, file, limits.JSON_INDEX_VALUES)
         return msgspec.json.decode(data, type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise unusable(file, expected, error) from error
