@@ -1,7 +1,11 @@
 """Text to tokens and back: prompts, chat templates, and streaming that splits no character."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from trtllm_export.errors import ExportError
 from trtllm_export.sources.tokenizers import Tokenizer
@@ -12,7 +16,11 @@ _CONTEXT = 8  # tokens; a decoder decides on a leading space from what came befo
 
 class Codec:
     def __init__(self, tokenizer: Tokenizer, label: str) -> None:
-        self.tokenizer, self.label, self.backend = tokenizer, label, tokenizer.load()
+        self.tokenizer, self.label = tokenizer, label
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        return self.tokenizer.load()
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """With the tokens that the model puts around a text, such as BOS, unless the text brings its own."""
@@ -30,10 +38,10 @@ class Codec:
                 f"{self.label} has no chat template",
                 "Give a plain prompt without --chat, or pass a --tokenizer that has a template.",
             )
-        roles: dict[str, Any] = dict(self.tokenizer.roles)
+        named: dict[str, Any] = self.tokenizer.named_tokens
         try:
             rendered = render_jinja_template(
-                [messages], chat_template=template, add_generation_prompt=awaiting_reply, **roles
+                [messages], chat_template=template, add_generation_prompt=awaiting_reply, **named
             )
         except Exception as error:  # a template is a small program, and can fail in any way
             raise ExportError(f"the chat template of {self.label} fails on these messages", f"{error}.") from error
@@ -49,39 +57,45 @@ class TextStream:
 
     def __init__(self, codec: Codec, context: Sequence[int], stops: Sequence[str]) -> None:
         self.codec, self.stops = codec, stops
-        self.settled, self.pending = list(context[-_CONTEXT:]), list[int]()
         self.text, self.released, self.stopped = "", 0, False
+        self.pending: list[int] = []  # tokens that have given no text yet
+        self._start_after(context)
 
     def push(self, token: int) -> str:
         self.pending.append(token)
-        return self._release(final=False)
+        try:
+            piece = self.decoder.step(self.codec.backend, token)
+        except Exception:  # the library raises nothing more specific when a stray byte spoils the bytes before it
+            piece = self.codec.decode(self.pending)
+            self._start_after(self.pending)
+        if piece:
+            self.pending = []
+        return self._release(piece or "", final=False)
 
     def finish(self) -> str:
-        return self._release(final=True)
+        unfinished, self.pending = self.codec.decode(self.pending), []
+        return self._release(unfinished, final=True)
 
-    def _decode_pending(self) -> str:
-        # Stray bytes spoil the whole run of byte tokens that they adjoin, so the context may need trimming or dropping.
-        for start in range(len(self.settled)):
-            before = self.codec.decode(self.settled[start:])
-            after = self.codec.decode(self.settled[start:] + self.pending)
-            if _INCOMPLETE not in before and after.startswith(before):
-                return after[len(before) :]
-        return self.codec.decode(self.pending)
+    def _start_after(self, context: Sequence[int]) -> None:
+        self.decoder = DecodeStream(skip_special_tokens=True)
+        self.pending = []
+        recent = list(context[-_CONTEXT:])
+        while _INCOMPLETE in self.codec.decode(recent):  # start at a whole character
+            del recent[0]
+        for token in recent:
+            self.decoder.step(self.codec.backend, token)
 
-    def _release(self, final: bool) -> str:
+    def _release(self, piece: str, final: bool) -> str:
         if self.stopped:
             return ""
-        piece = self._decode_pending()
-        text = self.text + (piece if final else piece.rstrip(_INCOMPLETE))
-        if piece and not piece.endswith(_INCOMPLETE):
-            self.text, self.settled, self.pending = text, (self.settled + self.pending)[-_CONTEXT:], []
-        found = [at for stop in self.stops if (at := text.find(stop, self.released)) >= 0]
-        self.stopped = bool(found)
-        end = min(found) if found else len(text) if final else len(text) - self._open_ending(text)
-        if found or final:
-            self.text = text[:end]
+        self.text += piece
+        found = [at for stop in self.stops if (at := self.text.find(stop, self.released)) >= 0]
+        if found:
+            self.text, self.stopped = self.text[: min(found)], True
+        end = len(self.text) if found or final else len(self.text) - self._open_ending()
         start, self.released = self.released, max(end, self.released)
-        return text[start:end]
+        return self.text[start:end]
 
-    def _open_ending(self, text: str) -> int:
-        return max((n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)
+    def _open_ending(self) -> int:
+        """How many characters at the end may be the start of a stop word."""
+        return max((n for stop in self.stops for n in range(1, len(stop)) if self.text.endswith(stop[:n])), default=0)
