@@ -17,7 +17,7 @@ test-gpu:
 	.venv-gpu/bin/pip install -q -e '.[runtime]' pytest hypothesis
 	PATH="$(CURDIR)/.venv-gpu/bin:$$PATH" pytest -m gpu tests/engine/test_gpu.py
 
-# The oldest versions that we support: those of TensorRT-LLM 1.2's image.
+# The oldest Python that we support, with the versions of TensorRT-LLM 1.2's image.
 test-old:
 	$(OLD_PYTHON) -m venv .venv-old
 	.venv-old/bin/pip install -q -e '.[runtime,plot,test]' numpy==1.26.4 torch==2.9.1 transformers==4.57.3

@@ -73,6 +73,7 @@ def test_a_sweep_that_cannot_finish_never_starts(machine, engine, converted, edi
         (folder, {"batch_sizes": [1, 8]}, "engine's limit of 4"),
         (folder, {"input_lengths": [8, 30], "output_lengths": [4]}, "up to 32 tokens, not 34"),
         (folder, {"output_lengths": [1]}, "2 or more"),
+        (converted("llama"), {"batch_sizes": [1 << 24]}, "too many"),
         (folder, {"reference": True}, "Pass its checkpoint"),
         (engine("t5", "t5"), {}, "encoder-decoder"),
         (converted("llama"), {"tp": 2}, "for trtllm-bench"),

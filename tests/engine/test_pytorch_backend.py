@@ -42,6 +42,7 @@ def folder(edited):
         ("Mixtral", {"sliding_window": 16}, "1.2.1", 16),
         ("Phi3", PHI3 | {"sliding_window": 16}, "1.3.0", 16),
         ("Phi3", PHI3 | {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 64}, "1.3.0", 64),
+        ("Phi3", PHI3 | {"rope_scaling": {"type": "su"}, "original_max_position_embeddings": 64}, "1.2.1", 64),
         ("Qwen2", {"sliding_window": 16}, "1.2.1", None),
         ("Qwen2", {"sliding_window": 16, "use_sliding_window": True}, "1.2.1", 16),
         ("Llama", {"sliding_window": 16}, "1.2.1", None),  # transformers ignores it too
@@ -159,7 +160,7 @@ def test_files_that_the_backend_misreads_are_refused(machine, folder, name, cont
     ("options", "words"),
     [
         ({}, None),
-        ({"sliding_window": 4}, "right only up to 4 tokens"),
+        ({"sliding_window": 4}, "limit sequences to 4 tokens"),
         ({"overrides": {"activation": "geglu"}}, "hidden_act"),
     ],
 )

@@ -8,6 +8,7 @@ from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import mean
 
+from trtllm_export import limits
 from trtllm_export.arguments import normalises_arguments
 from trtllm_export.engine.bench_meters import Meter, ReferenceMeter, Request, UpstreamMeter
 from trtllm_export.engine.bench_results import BenchRun, Point
@@ -53,6 +54,11 @@ def bench(
     """
     if min([*(batch_sizes or ()), *(input_lengths or ()), 1 if requests is None else requests]) < 1:
         raise ExportError("batch sizes, input lengths and the number of requests must be 1 or more")
+    if (most := max(BATCHES * max(batch_sizes or [1]), requests or 1)) > limits.TEXT_FILE_ENTRIES:
+        raise ExportError(
+            f"{most:,} requests are too many to measure at one point",
+            f"The most is {limits.TEXT_FILE_ENTRIES:,}. Lower --batch-sizes or --requests.",
+        )
     if min(output_lengths or [2]) < 2:
         raise ExportError("--output-lengths must be 2 or more", "The time per token starts at the second one.")
     if reference and is_engine(model):

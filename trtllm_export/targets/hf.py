@@ -25,7 +25,10 @@ def plan_hf(plan: Plan, checkpoint: Checkpoint, quantizer: Quantizer) -> None:
     if quantizer.active and lacks_class(config, None):
         lack = f"{_BACKEND} has no {config['architectures'][0]}"
         raise ExportError(f"{checkpoint} cannot be exported as hf in FP8", f"{lack}. Use --format trtllm.")
-    plan.notes += [_note(shortfall) for shortfall in shortfalls(config, None, f"the config of {checkpoint}")]
+    has_engine = model.architecture.trtllm is not None
+    plan.notes += [
+        _note(shortfall, has_engine) for shortfall in shortfalls(config, None, f"the config of {checkpoint}")
+    ]
     plan.documents |= quantizer.hf_documents(dict(sorted(config.items())), checkpoint)
     tensors: dict[str, PlannedTensor] = {}
     for entry, tensor in whole_tensors(model, "hf", plan.dtype, target.zero_centered):
@@ -35,12 +38,13 @@ def plan_hf(plan: Plan, checkpoint: Checkpoint, quantizer: Quantizer) -> None:
     _shard(plan, tensors)
 
 
-def _note(shortfall: Shortfall) -> str:
+def _note(shortfall: Shortfall, has_engine: bool) -> str:
     if shortfall.right_up_to:
-        outcome = f"There it is right only up to {shortfall.right_up_to:,} tokens, where serve, triton and bench stop."
+        outcome = f"So serve, triton and bench limit sequences to {shortfall.right_up_to:,} tokens there."
     else:
-        outcome = "So serve, triton and bench refuse to run this folder on it."
-    return f"{shortfall.sentence(_BACKEND)} {outcome} {shortfall.advice}"
+        outcome = "So serve, triton and bench refuse the folder there, though it is right for other loaders."
+    advice = f" {shortfall.advice}" if has_engine else ""
+    return f"{shortfall.sentence(_BACKEND)} {outcome}{advice}"
 
 
 def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:

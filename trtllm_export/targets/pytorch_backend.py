@@ -25,7 +25,7 @@ from trtllm_export.targets.pytorch_classes import (
     BackendClass,
 )
 
-USE_ENGINE = "An engine can run it, where `convert --format trtllm` accepts it: build one with TensorRT-LLM 1.2."
+USE_ENGINE = "Try an engine instead: convert with --format trtllm, and build with TensorRT-LLM 1.2."
 CONVERT = "`convert --format hf` writes the model in a form that it reads."
 _LARGEST_TP = 1024
 
@@ -177,13 +177,15 @@ def _rope(config: _Config, known: BackendClass) -> Iterator[Shortfall]:
     rope = config.rope_scaling or config.rope_parameters or _Rope()
     rope, context = rope.full_attention or rope, config.max_position_embeddings
     original = config.original_max_position_embeddings or rope.original_max_position_embeddings
-    if rope.kind == "default":
+    is_older_name = rope.kind in ("su", "yarn") and "longrope" in known.scalings  # as Phi-3's config class reads it
+    kind = "longrope" if is_older_name else rope.kind
+    if kind == "default":
         return
-    if rope.kind not in known.scalings:
-        yield Shortfall(f"does not apply {rope.kind} rope_scaling to this class")
-    elif rope.kind == "dynamic":
+    if kind not in known.scalings:
+        yield Shortfall(f"does not apply {kind} rope_scaling to this class")
+    elif kind == "dynamic":
         yield Shortfall("ignores dynamic rope_scaling", right_up_to=context)
-    elif rope.kind == "yarn":
+    elif kind == "yarn":
         # Its table of angles holds each row twice, as only DeepSeek's kernel expects.
         yield Shortfall("applies yarn rope_scaling wrongly", mended_in=LATE_1_3)
         lone_mscale = bool(rope.mscale) != bool(rope.mscale_all_dim) and (rope.mscale_all_dim or rope.mscale != 1)
@@ -192,7 +194,7 @@ def _rope(config: _Config, known: BackendClass) -> Iterator[Shortfall]:
         if not (original and rope.factor):
             advice = "Add both to rope_scaling."
             yield Shortfall("guesses yarn's factor and original_max_position_embeddings", advice)
-    elif rope.kind == "longrope" and original:
+    elif kind == "longrope" and original:
         if rope.attention_factor is not None or rope.factor not in (None, context / original):
             yield Shortfall("ignores longrope's factor and attention_factor")
         if context > original:
