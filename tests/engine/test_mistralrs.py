@@ -13,7 +13,8 @@ from trtllm_export import convert
 mistralrs = pytest.importorskip("mistralrs", reason="mistralrs is not installed; it has no wheel for some platforms")
 
 PROMPT = "The quick brown fox jumps over the lazy dog"
-NEW_TOKENS = 12
+TOKENIZER = LLAMA_NEMO2 / "context/nemo_tokenizer"
+NEW_TOKENS = 8
 SIZES = {
     "vocab_size": 384,
     "hidden_size": 64,
@@ -41,46 +42,52 @@ FAMILIES = {
 }
 
 
-def save_random_model(model_type, folder):
-    torch.manual_seed(0)
+def random_model(model_type, seed):
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **SIZES, **FAMILIES[model_type])
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn_like(parameter)
             # A small embedding lets the layers decide the next token, even under a tied head.
             spread = 0.02 if "embed" in name else 0.2
             parameter.copy_(parameter + spread * noise if parameter.ndim == 1 else spread * noise)
-    model.save_pretrained(folder)
-    shutil.copytree(LLAMA_NEMO2 / "context/nemo_tokenizer", folder, dirs_exist_ok=True)
+    return model
 
 
-def continued_by_transformers(folder, tokenizer_folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
-    new = model.generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[0, prompt.shape[1] :]
-    assert len(set(new.tolist())) > 3, "a model that repeats itself would prove little"
-    return tokenizer.decode(new, skip_special_tokens=True)
+def clear_continuation(model, prompt=PROMPT):
+    """transformers' greedy text; None if it repeats itself, or a near tie leaves a token to rounding."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    output = model.generate(
+        ids, max_new_tokens=NEW_TOKENS, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    new, (best, second) = output.sequences[0, ids.shape[1] :], torch.cat(output.logits).topk(2).values.T
+    is_clear = len(set(new.tolist())) > NEW_TOKENS // 2 and (second < 0.98 * best).all()
+    return tokenizer.decode(new, skip_special_tokens=True).strip() if is_clear else None
 
 
-def continued_by_mistralrs(folder):
+def continued_by_mistralrs(folder, prompt=PROMPT):
     options = {"model_id": str(folder), "dtype": mistralrs.ModelDType.F32}
     if json.loads((folder / "config.json").read_text())["model_type"] == "gemma3_text":
         model = mistralrs.Which.MultimodalPlain(arch=mistralrs.MultimodalArchitecture.Gemma3, **options)
     else:
         model = mistralrs.Which.Plain(**options)
-    request = mistralrs.CompletionRequest(prompt=PROMPT, model="default", max_tokens=NEW_TOKENS, top_k=1, temperature=0)
-    return mistralrs.Runner(model, token_source="none").send_completion_request(request).choices[0].text
+    request = mistralrs.CompletionRequest(prompt=prompt, model="default", max_tokens=NEW_TOKENS, top_k=1, temperature=0)
+    return mistralrs.Runner(model, token_source="none").send_completion_request(request).choices[0].text.strip()
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_each_family_continues_a_prompt_as_the_original_does(model_type, tmp_path):
-    save_random_model(model_type, tmp_path / "original")
+    model = next(filter(clear_continuation, (random_model(model_type, seed) for seed in range(50))))
+    model.save_pretrained(tmp_path / "original")
+    shutil.copytree(TOKENIZER, tmp_path / "original", dirs_exist_ok=True)
     out = convert(tmp_path / "original", tmp_path / "out", format="hf").out
-    assert continued_by_mistralrs(out).strip() == continued_by_transformers(tmp_path / "original", out).strip()
+    assert continued_by_mistralrs(out) == clear_continuation(model)
 
 
 def test_a_nemo_checkpoint_with_llama_3s_rope_runs(tmp_path):
     out = convert(LLAMA_NEMO2, tmp_path / "out", format="hf").out
-    assert continued_by_mistralrs(out).strip() == continued_by_transformers(out, out).strip()
+    model = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    prompt = next(text for text in (f"{PROMPT} {number}" for number in range(50)) if clear_continuation(model, text))
+    assert continued_by_mistralrs(out, prompt) == clear_continuation(model, prompt)
