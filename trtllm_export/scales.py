@@ -58,7 +58,7 @@ class ScaleFinder:
             self._activations = measure_activations(self.checkpoint, texts, self.options.get("device", "cpu"))
         for (layer, site), largest in self._activations.items():
             if site == "kv":
-                scales.kv[layer] = max(1.0, _scale_for(_rounded_up(largest)))  # ModelOpt's floor
+                scales.kv[layer] = _scale_for(_rounded_up(largest))
             else:
                 scales.inputs[layer, site] = _scale_for(_rounded_up(largest))
         what = "the KV cache" if self.stored or not self.fp8 else "activations"

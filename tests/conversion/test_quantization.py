@@ -85,7 +85,7 @@ def test_a_calibrated_hf_export_with_a_kv_cache(tmp_path):
     assert scale.shape == () and scale == plain[f"{module}o_proj.weight"].float().abs().max() / 448
     assert_same_bytes(written[f"{module}o_proj.weight"], saturating_cast(plain[f"{module}o_proj.weight"], scale))
     assert 1 < written[f"{module}q_proj.input_scale"] * 448 < 20  # the largest output of a norm of width 64
-    assert written[f"{module}k_proj.k_scale"] == written[f"{module}v_proj.v_scale"] == 1
+    assert 1 < written[f"{module}k_proj.k_scale"] * 448 == written[f"{module}v_proj.v_scale"] * 448 < 20
     inline, fp8 = config_of(out)["quantization_config"], {"dynamic": False, "num_bits": 8, "type": "float"}
     assert (inline["quant_method"], inline["quant_algo"], inline["ignore"]) == ("modelopt", "FP8", ["lm_head"])
     assert inline["config_groups"] == {"group_0": {"weights": fp8, "input_activations": fp8, "targets": ["Linear"]}}
