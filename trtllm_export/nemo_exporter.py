@@ -3,21 +3,19 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from trtllm_export.arguments import normalised_path
 from trtllm_export.conversion import convert
 from trtllm_export.engine.flags import NEEDS_PAGING, has_paged_runtime
-from trtllm_export.engine.runner import EngineRunner, is_engine
+from trtllm_export.engine.folder import is_engine
+from trtllm_export.engine.runner import EngineRunner
 from trtllm_export.nemo_arguments import ENGINE_FOLDER, in_last_spelling, refusal, translate
 from trtllm_export.options import PathArg
 from trtllm_export.output.places import local_output
 from trtllm_export.pipeline import export
-from trtllm_export.runtime.codec import Codec
 from trtllm_export.runtime.prompts import Prompt
 from trtllm_export.runtime.sampling import Sampling, check_settings
-from trtllm_export.sources.tokenizers import open_tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -131,28 +129,31 @@ class TensorRTLLM:
         if set(adapters) - {None} and not runner.engine.adapters:
             raise refusal("lora_uids", lora_uids, "The engine has no adapter. Export it with lora_ckpt_list.")
         is_greedy = top_k == 1 or not (top_k or top_p)
-        sampling = Sampling(0.0 if is_greedy else temperature, top_k, top_p or 1.0, repetition_penalty, max_output_len)
-        check_settings(asdict(sampling))
-        codec = Codec(open_tokenizer(self.engine_dir), str(self.engine_dir))
-        request: dict[str, Any] = {"no_repeat_ngram_size": no_repeat_ngram_size} if no_repeat_ngram_size else {}
-        for name, words in (("stop_words_list", stop_words_list), ("bad_words_list", bad_words_list)):
-            if words:
-                request[name] = [[codec.encode(word, special_tokens=False) for word in words]]
+        settings = {
+            "temperature": 0.0 if is_greedy else temperature,
+            "top_k": top_k or 0,
+            "top_p": top_p or 1.0,
+            "repetition_penalty": repetition_penalty,
+            "max_new_tokens": max_output_len,
+        }
+        check_settings(settings | {"seed": random_seed})
+        sampling = Sampling.resolve(settings, is_greedy, {}, str(self.engine_dir))
 
-        from trtllm_export.runtime.decoding import open_decoder  # it imports torch
+        from trtllm_export.runtime.decoding import complete_on_engine, open_decoder  # it imports torch
 
         decoder, stops = open_decoder(self.engine_dir, {}, None, "cpu"), list(stop_words_list or ())
         sequences = [
             decoder.sequence(Prompt(text, origin=f"text {number}"), False, None, sampling, random_seed, stops)
             for number, text in enumerate(input_texts, 1)
         ]
+        for sequence in sequences:  # `generate` cuts a text short with a note, for which there is no place here
+            runner.engine.check_request(len(sequence.ids), sequence.wanted)
+        request: dict[str, Any] = {"no_repeat_ngram_size": no_repeat_ngram_size} if no_repeat_ngram_size else {}
+        for name, words in (("stop_words_list", stop_words_list), ("bad_words_list", bad_words_list)):
+            if words and decoder.codec:
+                request[name] = [[decoder.codec.encode(word, special_tokens=False) for word in words]]
         for sequence, adapter in zip(sequences, adapters, strict=True):
-            tokens = runner.generate(
-                sequence.ids, end_ids=sequence.end_ids, seed=random_seed, adapter=adapter, **asdict(sampling), **request
-            )
-            for token in (*tokens, None):
-                if not sequence.finish_reason:
-                    sequence.take(token)
+            complete_on_engine(runner, sequence, adapter=adapter, **request)
         return [[sequence.completion().text] for sequence in sequences]
 
     def unload_engine(self) -> None:

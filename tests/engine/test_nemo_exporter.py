@@ -28,6 +28,19 @@ def test_export_and_forward(machine, tmp_path):
             reopened.forward(["Hi"], **{name: value})
 
 
+def test_forward_checks_every_text_first_and_samples_as_generate_does(machine, tmp_path):
+    exporter = TensorRTLLM(tmp_path)
+    exporter.export(LLAMA_NEMO1, max_seq_len=32)
+    with pytest.raises(ExportError, match="sequences of up to 32 tokens"):
+        exporter.forward(["Hi", "one two three four five"], 28)
+    assert not machine.calls("generate")
+    settings = {"temperature": 1e300, "top_k": 5, "top_p": 0.9}
+    (expected,) = generate(exporter.engine_dir, "Hi", max_new_tokens=6, seed=3, **settings).completions
+    assert exporter.forward(["Hi"], 6, random_seed=3, **settings) == [[expected.text]]
+    by_generate, by_forward = machine.calls("generate")
+    assert by_forward == by_generate
+
+
 def test_nemo_adapters_are_converted_and_chosen_by_uid(machine, tmp_path):
     exporter = TensorRTLLM(tmp_path, lora_ckpt_list=[SAMPLES / "llama2/lora.nemo"], load_model=False)
     exporter.export(LLAMA_NEMO1, use_lora_plugin="bfloat16", load_model=False)

@@ -182,20 +182,26 @@ class _EngineDecoder(Decoder):
 
     def _complete(self, runner: EngineRunner, batch: list[Sequence]) -> None:
         for sequence in batch:
-            sampling = sequence.sampling
-            tokens = runner.generate(
-                sequence.ids,
-                min(sequence.wanted, sequence.room),
-                end_ids=sequence.end_ids,
-                temperature=sampling.temperature,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
-                repetition_penalty=sampling.repetition_penalty,
-                seed=sequence.seed,
-            )
-            for token in (*tokens, None):
-                if not sequence.finish_reason:
-                    sequence.take(token)
+            complete_on_engine(runner, sequence)
+
+
+def complete_on_engine(runner: EngineRunner, sequence: Sequence, **request: Any) -> None:
+    """`request` goes to `EngineRunner.generate`."""
+    sampling = sequence.sampling
+    tokens = runner.generate(
+        sequence.ids,
+        min(sequence.wanted, sequence.room),
+        end_ids=sequence.end_ids,
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        repetition_penalty=sampling.repetition_penalty,
+        seed=sequence.seed,
+        **request,
+    )
+    for token in (*tokens, None):
+        if not sequence.finish_reason:
+            sequence.take(token)
 
 
 def open_decoder(path: PathArg, options: SourceOptions, dtype: DtypeName | None, device: str) -> Decoder:
