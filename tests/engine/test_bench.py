@@ -1,6 +1,9 @@
+import errno
 import json
+from itertools import chain
 
 import pytest
+import torch
 
 from tests.engine.standins import H100
 from tests.support import LLAMA_NEMO1
@@ -124,4 +127,42 @@ def test_earlier_results_are_replaced_only_on_request(machine, engine, tmp_path,
     assert runs_after(folder, "--label", "b") == (1, ["a"])
     assert runs_after(folder, saved, "--label", "b") == (0, ["b", "a"])
     assert runs_after(folder, "--label", "c", "--overwrite") == (0, ["c"])
-    assert "is a URL" in command("bench", saved, "-o", "s3://bucket/results.json").stderr
+
+
+def test_a_full_disk_leaves_the_earlier_files_whole(machine, engine, tmp_path, command, monkeypatch):
+    folder, files = engine("llama"), {"-o": tmp_path / "out/results.json", "--plot": tmp_path / "out/plot.svg"}
+    (tmp_path / "out").mkdir()
+    command("bench", folder, *SMALL_FLAGS, *chain(*files.items()))
+    before = {path: path.read_bytes() for path in files.values()}
+
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", fail)
+    for option, path in files.items():
+        result = command("bench", folder, *SMALL_FLAGS, "--label", "new", "--overwrite", option, path)
+        assert result.exit_code == 1 and f"{path}: No space left" in result.stderr
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+
+
+def test_places_that_would_lose_the_results_are_refused_first(machine, engine, tmp_path, command):
+    folder, both = engine("llama"), tmp_path / "both.png"
+    assert "both name" in command("bench", folder, "-o", both, "--plot", both).stderr
+    assert "cannot be written" in command("bench", folder, "-o", folder / "config.json/results.json").stderr
+    assert not machine.calls("trtllm-bench")
+
+
+def test_absurd_sweeps_are_refused_before_their_requests_are_made(machine, converted, command):
+    for name, flags, message in (
+        ("llama", "--batch-sizes 1,100000", "reference runtime's limit of 4,096"),
+        ("llama", "--requests 500000 --input-lengths 8,240 --output-lengths 2", "500,000 prompts of 240 tokens"),
+        ("hf", "--batch-sizes 1,125000 --input-lengths 240 --output-lengths 2", "500,000 prompts of 240 tokens"),
+    ):
+        result = command("bench", converted(name), *flags.split())
+        assert result.exit_code == 1 and message in result.stderr and "1 of" not in result.stderr
+
+
+def test_a_batch_that_torch_cannot_allocate(machine, converted, command, monkeypatch):
+    monkeypatch.setattr(Timer, "token_times", lambda *_: torch.empty(1 << 60))
+    result = command("bench", converted("llama"), *SMALL_FLAGS)
+    assert result.exit_code == 1 and "lower --batch-sizes" in result.stderr

@@ -63,7 +63,7 @@ def _check_context(request: Request, context: int, *reasons: str) -> None:
 class ReferenceMeter:
     """The requests of a batch start and end together."""
 
-    largest_batch: int | None = None
+    largest_batch: int | None = 4096  # it has no paged cache, and holds the whole batch's at once
 
     def __init__(self, model: PathArg, device: str) -> None:
         from trtllm_export.runtime.timing import Timer
@@ -82,8 +82,15 @@ class ReferenceMeter:
         batches = [
             [list(ids) for ids, _ in requests[start : start + batch]] for start in range(0, len(requests), batch)
         ]
-        self.timer.token_times(batches[0], 2)  # warm up
-        times = np.array([self.timer.token_times(prompts, new_tokens) for prompts in batches])
+        try:
+            self.timer.token_times(batches[0], 2)  # warm up
+            times = np.array([self.timer.token_times(prompts, new_tokens) for prompts in batches])
+        except RuntimeError as error:  # on a CPU, torch has no narrower class for a failed allocation
+            raise ExportError(
+                f"the reference runtime could not run a batch of {batch:,}",
+                *process.quoted(process.tail(str(error), 3)),
+                "If memory ran out, lower --batch-sizes or the lengths.",
+            ) from error
         speed = len(requests) * new_tokens / float(times[:, -1].sum())
         peak = self.memory.sample() if self.memory else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         return Timing(_latency(times[:, 0]), _latency(np.diff(times)), speed, peak)

@@ -85,8 +85,11 @@ def results_table(runs: Sequence[BenchRun]) -> str:
 def check_outputs(results: PathArg | None, plot: PathArg | None, replaceable: Collection[PathArg]) -> None:
     """Before the measuring, which may take an hour. Of files that exist, only the `replaceable` may be written."""
     paths = [local_output(path, flag) for flag, path in (("-o", results), ("--plot", plot)) if path is not None]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ExportError(f"-o and --plot both name {plot}", "The plot would replace the results. Name two files.")
     for path in paths:
-        if not os.access(path.parent, os.W_OK) or path.is_dir():
+        folder = path.resolve().parent
+        if not (folder.is_dir() and os.access(folder, os.W_OK)) or path.is_dir():
             raise ExportError(f"{path} cannot be written", "Name a file in a folder that exists.")
     if results and Path(results).exists():
         try:

@@ -3,7 +3,7 @@
 import math
 import random
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import mean
@@ -27,6 +27,7 @@ from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokeni
 BATCH_SIZES = (1, 8)
 LENGTH = 128
 BATCHES = 4  # of each size, unless the number of requests is given
+RANDOM_TOKENS = 100_000_000  # at one point, at 8 bytes each
 CHARACTERS_PER_TOKEN = 16  # several times what any real text has
 
 
@@ -77,12 +78,13 @@ def bench(
             meter = ReferenceMeter(model, device)
         stored = _encode(lines, model, tokenizer, meter.context, bool(input_lengths)) if lines else None
         sweep = []
-        sizes = _batch_sizes(meter.largest_batch, batch_sizes)
+        sizes = _batch_sizes(meter, batch_sizes)
         for prompt, output, batch in product(input_lengths or [0], output_lengths or [0], sizes):
             count = batch * math.ceil((requests or max(BATCHES * batch, len(stored or ()))) / batch)  # whole batches
             sweep.append((batch, _workload(meter, stored, prompt, output, count)))
         points = []
-        for number, (batch, workload) in enumerate(sweep, 1):
+        for number, (batch, pending) in enumerate(sweep, 1):
+            workload = list(pending)
             lengths = (round(mean(len(ids) for ids, _ in workload)), workload[0].new_tokens)
             status(f"{model}: {number} of {len(sweep)}: batch {batch}, {lengths[0]} tokens in, {lengths[1]} out")
             timing = meter.measure(workload, batch)
@@ -90,8 +92,14 @@ def bench(
     return BenchRun(label or str(model), meter.runtime, meter.hardware, points)
 
 
-def _batch_sizes(most: int | None, given: Sequence[int] | None) -> Sequence[int]:
+def _batch_sizes(meter: Meter, given: Sequence[int] | None) -> Sequence[int]:
+    most = meter.largest_batch
     if given and most and max(given) > most:
+        if isinstance(meter, ReferenceMeter):
+            raise ExportError(
+                f"a batch of {max(given):,} is more than the reference runtime's limit of {most:,}",
+                "Lower --batch-sizes.",
+            )
         raise ExportError(
             f"a batch of {max(given)} is more than the engine's limit of {most}",
             "Lower --batch-sizes, or build with a larger --max-batch-size.",
@@ -122,13 +130,20 @@ def _encode(
 
 def _workload(
     meter: Meter, stored: list[tuple[list[int], Prompt]] | None, prompt: int, output: int, count: int
-) -> list[Request]:
-    """A length of 0 is the default. Every request is checked here, so that a sweep does not fail halfway."""
+) -> Iterable[Request]:
+    """A length of 0 is the default. Requests are checked now, so that a sweep does not fail halfway, and made later."""
     usual = max(2, min(LENGTH, meter.context // 2))
     if stored is None:
-        meter.check(Request(range(prompt or usual), output or usual))
+        length = prompt or usual
+        meter.check(Request(range(length), output or usual))
+        if count * length > RANDOM_TOKENS:
+            raise ExportError(
+                f"{count:,} prompts of {length:,} tokens are too many to measure at one point",
+                f"The most is {RANDOM_TOKENS:,} tokens in all. Lower --batch-sizes, --requests or --input-lengths.",
+            )
+        vocabulary = list(range(meter.vocab))  # so that all prompts share one object for each token
         draw = random.Random(0)  # all different, so that no cache of prefixes can help
-        return [Request(draw.choices(range(meter.vocab), k=prompt or usual), output or usual) for _ in range(count)]
+        return (Request(draw.choices(vocabulary, k=length), output or usual) for _ in range(count))
     requests = []
     for ids, line in stored:
         if not ids or max(ids) >= meter.vocab:
@@ -140,4 +155,4 @@ def _workload(
     if not requests:
         longest = max(len(ids) for ids, _ in stored)
         raise ExportError(f"no prompt has {prompt:,} tokens", f"The longest has {longest:,}. Lower --input-lengths.")
-    return list(islice(cycle(requests), count))
+    return islice(cycle(requests), count)
