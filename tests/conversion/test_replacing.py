@@ -140,9 +140,10 @@ def test_a_private_archive_stays_private_throughout(out):
     assert (seen, mode_of(out)) == ({0o700}, 0o600)
 
 
-@pytest.mark.parametrize("command", ["convert", "export", "build"])
+@pytest.mark.parametrize("command", ["convert -o", "export -o", "build -o", "triton -o", "bench -o", "bench --plot"])
 @pytest.mark.parametrize("url", ["s3://bucket/out", "gs://b/o", "https://example.invalid/o", "hf://a/b", "file:///o"])
 def test_a_url_is_refused_before_any_work(command, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = invoke(command, LLAMA_NEMO1, "-o", url)
+    name, option = command.split()
+    result = invoke(name, LLAMA_NEMO1, option, url)
     assert result.exit_code == 1 and f"{url} is a URL" in result.stderr and not os.listdir()

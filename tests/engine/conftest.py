@@ -63,4 +63,4 @@ def engine(machine, converted, tmp_path):
 
 @pytest.fixture
 def command():
-    return lambda *words: CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
+    return lambda *words, stdin=None: CliRunner().invoke(cli, list(map(str, words)), stdin, catch_exceptions=False)

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
 from tests.engine.standins import H100
 from tests.support import COMMAND, LLAMA_NEMO1
 from trtllm_export import ExportError, build
+from trtllm_export.sources.tokenizers import open_tokenizer
 
 
 def contents(folder):
@@ -269,3 +271,20 @@ def test_gpt2s_two_modules_named_c_proj_are_told_apart(edited, tmp_path):
     assert "mlp_4h_to_h" in rehearse("mlp")
     with pytest.raises(ExportError, match=r"adapts attn\.c_proj"):
         rehearse("attn")
+
+
+@pytest.mark.parametrize(("added", "status"), [(0, 0), (1, 0), (200, 1)])
+def test_a_tokenizer_is_judged_as_convert_judges_it(machine, converted, tmp_path, command, added, status):
+    folder = shutil.copytree(converted("chat") / "tokenizer", tmp_path / "tokenizer")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([f"<new{number}>" for number in range(added)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert command("convert", converted("hf"), "-o", tmp_path / "out", "--tokenizer", folder).exit_code == status
+    assert command("build", converted("chat"), "-o", tmp_path / "engine", "--tokenizer", folder).exit_code == status
+    if status == 0:
+        assert open_tokenizer(tmp_path / "engine").size == tokenizer.get_vocab_size()
+
+
+def test_a_tokenizer_cannot_be_both_given_and_left_out(machine, converted, tmp_path, command):
+    result = command("build", converted("llama"), "-o", tmp_path / "out", "--tokenizer", LLAMA_NEMO1, "--no-tokenizer")
+    assert result.exit_code == 1 and "contradict" in result.stderr and not machine.calls("trtllm-build")

@@ -134,3 +134,11 @@ def test_nothing_is_written_into_a_ready_checkpoint_or_an_unnamed_folder(machine
     with pytest.raises(ExportError, match="-o is empty"):
         export(source, "")
     assert os.listdir() == before
+
+
+def test_a_job_from_standard_input_in_other_spellings(machine, tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = f"source: {json.dumps(str(LLAMA_NEMO1))}\nout: out\ndtype: FP16\nno_verify: true"
+    assert command("export", "--config", "-", "--format", "HF", stdin=job).exit_code == 0
+    assert json.loads((tmp_path / "out/checkpoint/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+    assert json.loads((tmp_path / "out/checkpoint/export.json").read_text())["options"]["dtype"] == "float16"

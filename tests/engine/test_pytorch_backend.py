@@ -168,3 +168,18 @@ def test_convert_tells_the_same(options, words, tmp_path):
     notes = convert(LLAMA_NEMO1, tmp_path / "out", format="hf", **options).notes
     about_the_backend = [note for note in notes if "PyTorch backend" in note]
     assert [words in note for note in about_the_backend] == ([True] if words else [])
+
+
+def test_a_class_that_the_user_brings_is_not_judged(machine, folder, tmp_path):
+    serve(folder("Mine"), flags=["--custom_module_dirs", tmp_path])
+    assert machine.calls("trtllm-serve")[0]["custom_module_dirs"] == str(tmp_path)
+
+
+def test_only_the_shards_that_the_index_names_may_lie_beside_it(machine, folder):
+    path = folder("Llama")
+    (path / "model.safetensors").rename(path / "shard.safetensors")
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "shard.safetensors"}}))
+    serve(path)
+    (path / "stale.safetensors").touch()
+    with pytest.raises(ExportError, match=r"holds stale\.safetensors beside"):
+        serve(path)

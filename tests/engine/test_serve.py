@@ -68,3 +68,21 @@ def test_an_engine_without_our_record_keeps_its_windows(machine, edited, tmp_pat
     (folder / "engine.json").unlink()  # what is left is what trtllm-build writes
     serve(folder)
     assert machine.calls("trtllm-serve")[0]["options"]["kv_cache_config"]["max_attention_window"] == [4]
+
+
+def test_clients_are_told_how_to_ask_for_an_adapter(machine, engine, converted, command):
+    folder = engine("llama", adapters=[converted("adapter")])
+    assert f'"lora_path": "{folder}/lora/0"' in command("serve", folder).stderr
+
+
+def test_flags_and_options_that_cannot_be_read(machine, converted, tmp_path, command):
+    (tmp_path / "options.yaml").write_text("model_kwargs: 3")
+    for words, message in (
+        (["--tokenizer", converted("llama")], "served with its own tokenizer"),
+        (["--", "--config"], "--config has no value"),
+        (["--", "--tp_size=two"], "tensor_parallel_size is 'two'"),
+        (["--", "--config", tmp_path / "options.yaml"], "model_kwargs is 3"),
+    ):
+        result = command("serve", converted("hf"), *words)
+        assert result.exit_code == 1 and message in result.stderr
+    assert not machine.calls("trtllm-serve")

@@ -165,3 +165,9 @@ def test_the_preprocessor_always_has_an_end_token(machine, engine, templates, tm
 def test_clients_are_told_to_send_an_adapter_once(machine, engine, converted, templates, tmp_path):
     folder = engine("llama", adapters=[converted("adapter")])
     assert "lora_weights and lora_config" in triton(folder, tmp_path / "out", templates=templates).notes[-1]
+
+
+@pytest.mark.parametrize(("release", "message"), [("1.1.0", "built by TensorRT-LLM 1.2.1"), ("new", "such as 1.2.1")])
+def test_an_engine_is_served_only_by_its_own_release(machine, engine, templates, tmp_path, command, release, message):
+    result = command("triton", engine("llama"), "-o", tmp_path / "out", "--templates", templates, "--release", release)
+    assert result.exit_code == 1 and message in result.stderr and not (tmp_path / "out").exists()

@@ -137,7 +137,3 @@ def read_record(folder: Path) -> EngineRecord | None:
             f"This release of trtllm-export reads version {RECORD_VERSION}. Upgrade it.",
         )
     return typed(document, EngineRecord, path)
-
-
-def owned_by(record: str, contents: str) -> RecordedFolder:
-    return RecordedFolder(record, contents)

@@ -12,13 +12,14 @@ from google.protobuf.text_encoding import CEscape
 from trtllm_export import limits
 from trtllm_export.arguments import normalises_arguments
 from trtllm_export.engine.deployment import Deployment, open_deployment
-from trtllm_export.engine.folder import Engine, owned_by
+from trtllm_export.engine.folder import Engine
 from trtllm_export.engine.llm_options import LlmOptions
 from trtllm_export.engine.pytorch_folder import Cap
 from trtllm_export.engine.tokenizer_files import write_files
 from trtllm_export.engine.toolchain import installed_version
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
+from trtllm_export.output.ownership import RecordedFolder
 from trtllm_export.output.places import local_output
 from trtllm_export.storage.documents import as_list, json_bytes, parse_json, read_yaml
 from trtllm_export.storage.files import File
@@ -29,6 +30,7 @@ RECORD = "repository.json"
 TEMPLATE_PLACES = (Path("/app/all_models"), Path("/app/tensorrt_llm/triton_backend/all_models"))
 ENGINE_MODELS = ("preprocessing", "tensorrt_llm", "postprocessing", "ensemble")
 OPTIONAL_MODEL = "tensorrt_llm_bls"
+REPOSITORY_OF_OURS = RecordedFolder(RECORD, "|".join([*ENGINE_MODELS, OPTIONAL_MODEL]))
 TOKENIZER = "preprocessing/1/tokenizer"
 POLICY = re.compile(r"^\s*model_transaction_policy\s*:?\s*\{[^}]*\}", re.MULTILINE)
 FIELD = re.compile(r"\$\{(\w+)\}")
@@ -69,7 +71,7 @@ def triton(
         engine.check_version(release)
     version = engine.version if engine else release or installed_version()
     cap = deployment.fit_options(LlmOptions([], {}), version)
-    with published(out, overwrite, owned_by(RECORD, "|".join([*ENGINE_MODELS, OPTIONAL_MODEL]))) as folder:
+    with published(out, overwrite, REPOSITORY_OF_OURS) as folder:
         if engine:
             _fill_for_engine(source, folder, _engine_fields(engine, out.resolve() / TOKENIZER, streaming))
             write_files(folder / TOKENIZER, _tokenizer_for(deployment, engine))

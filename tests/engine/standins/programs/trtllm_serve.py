@@ -15,7 +15,7 @@ parser = argparse.ArgumentParser(prog="trtllm-serve", allow_abbrev=False)
 parser.add_argument("model", type=Path)
 parser.add_argument("--backend", choices=backends, default="pytorch" if release >= (1, 0) else None)
 parser.add_argument("--host", default="localhost")
-for name in ("tokenizer", "extra_llm_api_options", "log_level"):
+for name in ("tokenizer", "extra_llm_api_options", "log_level", "custom_module_dirs"):
     parser.add_argument(f"--{name}")
 for name in ("port", "tp_size", "pp_size", "ep_size", "max_batch_size", "max_num_tokens", "max_seq_len"):
     parser.add_argument(f"--{name}", type=int)
