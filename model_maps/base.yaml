@@ -14,59 +14,62 @@ decoder:
        trtllm: transformer.position_embedding.*}
 
     attn.norm:
-      {shape: [hidden], norm: true, bias: norm_bias,
+      {shape: [hidden], block: attention, norm: true, bias: norm_bias,
        mcore: [self_attention.linear_qkv.layer_norm_*, input_layernorm.*], legacy: input_layernorm.*,
        hf: input_layernorm.*, trtllm: input_layernorm.*}
     attn.q:
-      {shape: [q_size, hidden], split: rows, bias: qkv_bias, site: qkv,
+      {shape: [q_size, hidden], block: attention, split: rows, bias: qkv_bias, site: qkv,
        mcore: self_attention.linear_qkv.*, legacy: self_attention.query_key_value.*,
        hf: self_attn.q_proj.*, trtllm: attention.qkv.*}
     attn.k:
-      {shape: [kv_size, hidden], split: kv_heads, bias: qkv_bias, site: qkv,
+      {shape: [kv_size, hidden], block: attention, split: kv_heads, bias: qkv_bias, site: qkv,
        mcore: self_attention.linear_qkv.*, legacy: self_attention.query_key_value.*,
        hf: self_attn.k_proj.*, trtllm: attention.qkv.*}
     attn.v:
-      {shape: [kv_size, hidden], split: kv_heads, bias: qkv_bias, site: qkv,
+      {shape: [kv_size, hidden], block: attention, split: kv_heads, bias: qkv_bias, site: qkv,
        mcore: self_attention.linear_qkv.*, legacy: self_attention.query_key_value.*,
        hf: self_attn.v_proj.*, trtllm: attention.qkv.*}
     attn.q_norm:
-      {shape: [head_size], norm: true, bias: norm_bias, when: {qk_norm: true},
+      {shape: [head_size], block: attention, norm: true, bias: norm_bias, when: {qk_norm: true},
        mcore: self_attention.q_layernorm.*, hf: self_attn.q_norm.*, trtllm: attention.q_layernorm.*}
     attn.k_norm:
-      {shape: [head_size], norm: true, bias: norm_bias, when: {qk_norm: true},
+      {shape: [head_size], block: attention, norm: true, bias: norm_bias, when: {qk_norm: true},
        mcore: self_attention.k_layernorm.*, hf: self_attn.k_norm.*, trtllm: attention.k_layernorm.*}
     attn.out:
-      {shape: [hidden, q_size], split: columns, bias: out_bias, site: dense,
+      {shape: [hidden, q_size], block: attention, split: columns, bias: out_bias, site: dense,
        mcore: self_attention.linear_proj.*, legacy: self_attention.dense.*,
        hf: self_attn.o_proj.*, trtllm: attention.dense.*}
 
     mlp.norm:
-      {shape: [hidden], norm: true, bias: norm_bias,
+      {shape: [hidden], block: [mlp, experts], norm: true, bias: norm_bias,
        mcore: [mlp.linear_fc1.layer_norm_*, pre_mlp_layernorm.*], legacy: post_attention_layernorm.*,
        hf: post_attention_layernorm.*, trtllm: post_layernorm.*}
     mlp.gate:  # the branch that passes through the activation: the only one, if the MLP is not gated
-      {shape: [ffn, hidden], split: rows, bias: mlp_bias, site: fc, when: {dense: true},
+      {shape: [ffn, hidden], split: rows, bias: mlp_bias, site: fc, block: mlp,
        mcore: mlp.linear_fc1.*, legacy: mlp.dense_h_to_4h.*, hf: mlp.gate_proj.*, trtllm: mlp.fc.*}
     mlp.up:  # TensorRT-LLM calls this one the gate
-      {shape: [ffn, hidden], split: rows, bias: mlp_bias, site: fc, when: {dense: true, gated: true},
+      {shape: [ffn, hidden], split: rows, bias: mlp_bias, site: fc, block: mlp, when: {gated: true},
        mcore: mlp.linear_fc1.*, legacy: [mlp.dense_h_to_4h_2.*, mlp.dense_h_to_4h.*],
        hf: mlp.up_proj.*, trtllm: mlp.gate.*}
     mlp.down:
-      {shape: [hidden, ffn], split: columns, bias: mlp_bias, site: proj, when: {dense: true},
+      {shape: [hidden, ffn], split: columns, bias: mlp_bias, site: proj, block: mlp,
        mcore: mlp.linear_fc2.*, legacy: mlp.dense_4h_to_h.*, hf: mlp.down_proj.*, trtllm: mlp.proj.*}
 
     # A name without {expert} stacks the experts along a first axis.
     moe.router:
-      {shape: [experts, hidden], when: {dense: false}, mcore: mlp.router.*, hf: mlp.gate.*, trtllm: mlp.router.*}
+      {shape: [experts, hidden], block: experts, mcore: mlp.router.*, hf: mlp.gate.*, trtllm: mlp.router.*}
     moe.gate:
-      {shape: [ffn, hidden], at: expert, split: rows, site: fc, when: {dense: false},
-       mcore: "mlp.experts.{expert}.linear_fc1.*", hf: "mlp.experts.{expert}.gate_proj.*", trtllm: mlp.fc.*}
+      {shape: [ffn, hidden], at: expert, block: experts, split: rows, bias: mlp_bias, site: fc,
+       mcore: "mlp.experts.{expert}.linear_fc1.*",
+       hf: ["mlp.experts.{expert}.gate_proj.*", mlp.experts.gate_up_proj], trtllm: mlp.fc.*}
     moe.up:
-      {shape: [ffn, hidden], at: expert, split: rows, site: fc, when: {dense: false},
-       mcore: "mlp.experts.{expert}.linear_fc1.*", hf: "mlp.experts.{expert}.up_proj.*", trtllm: mlp.fc.*}
+      {shape: [ffn, hidden], at: expert, block: experts, split: rows, bias: mlp_bias, site: fc, when: {gated: true},
+       mcore: "mlp.experts.{expert}.linear_fc1.*",
+       hf: ["mlp.experts.{expert}.up_proj.*", mlp.experts.gate_up_proj], trtllm: mlp.fc.*}
     moe.down:
-      {shape: [hidden, ffn], at: expert, split: columns, site: proj, when: {dense: false},
-       mcore: "mlp.experts.{expert}.linear_fc2.*", hf: "mlp.experts.{expert}.down_proj.*", trtllm: mlp.proj.*}
+      {shape: [hidden, ffn], at: expert, block: experts, split: columns, bias: mlp_bias, site: proj,
+       mcore: "mlp.experts.{expert}.linear_fc2.*",
+       hf: ["mlp.experts.{expert}.down_proj.*", mlp.experts.down_proj], trtllm: mlp.proj.*}
 
     final_norm:
       {shape: [hidden], at: end, norm: true, bias: norm_bias,
@@ -81,6 +84,7 @@ decoder:
     layouts: {self_attention.linear_qkv.*: by_kv_head}
     ignore:
       "*rotary_pos_emb.inv_freq": recomputed from the config, since the stored copy is rounded
+      mtp.*: layers for multi-token prediction, which do not change the logits
 
   legacy:
     layer: language_model.encoder.layers.{layer}.
@@ -108,8 +112,9 @@ decoder:
       rope_theta: $rope_base
       rope_scaling: $hf_rope_scaling
       tie_word_embeddings: $tied
+    reads: {original_max_position_embeddings: $original_context}
     harmless: {attention_dropout: 0.0, initializer_range: 0.02, use_cache: true}
-    defaults: {rms_norm_eps: 1.0e-6}
+    defaults: {rms_norm_eps: 1.0e-6, hidden_act: silu}
 
   trtllm:
     layer: transformer.layers.{layer}.

@@ -20,7 +20,7 @@ t5_encoder:
     ignore: {enc_dec_model.word_embeddings.weight: the last pipeline stage's copy of the embedding}
   trtllm:
     pipeline: even
-    allows: {relative_by_layer: [false, true]}
+    allows: {stack: encoder, relative_by_layer: [false, true]}
     config:
       architecture: EncoderModel
       model_type: t5
@@ -83,6 +83,7 @@ t5_decoder:
       inter_attention.key_value.*: by_kv_head
   trtllm:
     layouts: $drop
+    allows: {stack: decoder}
     config:
       architecture: DecoderModel
       has_lm_head_bias: $head_bias

@@ -47,7 +47,7 @@ class Conversion:
     def notes(self) -> list[str]:
         notes = [*self.checkpoint.notes, *self.plan.notes]
         if unknown := self.checkpoint.unknown_fields:
-            notes.append(f"These config fields are not understood, and have no effect: {', '.join(unknown)}.")
+            notes.append(f"These config fields are unknown, and are not applied: {', '.join(unknown)}.")
         return list(dict.fromkeys(notes))
 
     @property

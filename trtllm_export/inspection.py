@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from trtllm_export.arguments import normalises_arguments
 from trtllm_export.dtypes import DTYPES
+from trtllm_export.engine.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg, SourceOptions
+from trtllm_export.plan.facts import facts_at, settings_of
 from trtllm_export.plan.matching import TARGETS, require_expressible
-from trtllm_export.sources.binding import Stack
+from trtllm_export.plan.model import Stack
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
-from trtllm_export.targets.nemo import nemo_config
-from trtllm_export.targets.splitting import Split, legal_tp_sizes
+from trtllm_export.spec import ModelSpec
+from trtllm_export.targets.nemo import require_nemo_form
+from trtllm_export.targets.splitting import Split, legal_tp_sizes, split_sizes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-    from trtllm_export.engine.checkpoint import TrtllmCheckpoint
 
 
 @dataclass
@@ -52,15 +54,11 @@ class Inspection:
         return list(self.bytes_per_rank)
 
 
+@normalises_arguments
 def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
-    try:
-        checkpoint = open_checkpoint(source, **options)
-    except ExportError:
-        from trtllm_export.engine.checkpoint import open_trtllm_checkpoint
-
-        if converted := open_trtllm_checkpoint(source):
-            return _inspect_converted(converted)
-        raise
+    if converted := open_trtllm_checkpoint(source):
+        return _inspect_converted(converted)
+    checkpoint = open_checkpoint(source, **options)
     stored: Counter[str] = Counter()
     for tensor in checkpoint.weights.tensors.values():
         stored[tensor.dtype] += tensor.size
@@ -70,9 +68,9 @@ def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
         checkpoint.weights.storage,
         checkpoint.model_type,
         checkpoint.dtype,
-        msgspec.to_builtins(checkpoint.spec),
+        _settings(checkpoint.spec),
         family=checkpoint.family,
-        encoder_spec=msgspec.to_builtins(checkpoint.stacks["encoder"].spec) if "encoder" in checkpoint.stacks else None,
+        encoder_spec=_settings(checkpoint.stacks["encoder"].spec) if "encoder" in checkpoint.stacks else None,
         stored_bytes=dict(stored),
         ignored_tensors=dict(Counter(checkpoint.weights.ignored.values())),
         unknown_fields=checkpoint.unknown_fields,
@@ -94,34 +92,40 @@ def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
     return report
 
 
+def _settings(spec: ModelSpec) -> dict[str, Any]:
+    """A setting on which the layers differ is a list, with a value for each."""
+    settings = {name: list(value) if isinstance(value, tuple) else value for name, value in settings_of(spec).items()}
+    return dict(msgspec.json.decode(msgspec.json.encode(settings)))
+
+
 def _add_sizes(report: Inspection, checkpoint: Checkpoint) -> None:
     stacks, spec, itemsize = list(checkpoint.stacks.values()), checkpoint.spec, DTYPES[checkpoint.dtype].size
-    tied = spec.vocab * spec.hidden * spec.tied
+    tied = spec.vocab * spec.hidden if spec.tied else 0
     report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - tied
-    for tp in legal_tp_sizes([stack.spec for stack in stacks]):
+    for tp in legal_tp_sizes(split_sizes(*(stack.spec for stack in stacks))):
         report.bytes_per_rank[tp] = itemsize * sum(_values_per_rank(stack, tp) for stack in stacks)
-    report.kv_bytes_per_token = 2 * spec.layers * spec.kv_size * itemsize
+    report.kv_bytes_per_token = 2 * itemsize * sum(layer.mixer.kv_size for layer in spec.layer_specs if layer.mixer)
 
 
 def _values_per_rank(stack: Stack, tp: int) -> int:
-    """All layers and all experts are alike, so the first stands for the rest."""
-    target = stack.architecture.trtllm
+    """The first layer of each kind, and its first expert, stand for the rest."""
+    target, layer_specs = stack.architecture.trtllm, stack.spec.layer_specs
     split = Split(tp, parallel_embedding=bool(target and target.always_parallel_embedding))
+    copies: dict[int | None, int] = {layer_specs.index(kind): count for kind, count in Counter(layer_specs).items()}
+    copies[None] = 1
     total = 0
     for slot, view in stack.views.items():
-        if not slot.layer and not slot.expert:
-            shard = split.shard(view, stack.architecture.roles[slot.role], slot, 0, stack.spec)
-            copies = (1 if slot.layer is None else stack.spec.layers) * (
-                1 if slot.expert is None else stack.spec.experts
-            )
-            total += shard.height * shard.width * copies
+        if slot.layer in copies and not slot.expert:
+            facts = facts_at(stack.spec, slot.layer)
+            shard = split.shard(view, stack.architecture.roles[slot.role], slot, 0, facts["kv_heads"])
+            total += shard.height * shard.width * copies[slot.layer] * (1 if slot.expert is None else facts["experts"])
     return total
 
 
 def _refusal(checkpoint: Checkpoint, format: str) -> str | None:
     try:
         if format == "nemo":
-            nemo_config(checkpoint)
+            require_nemo_form(checkpoint)
         else:
             for stack in checkpoint.stacks.values():
                 require_expressible(stack.architecture, format, stack.spec, checkpoint)

@@ -7,10 +7,11 @@ import numpy as np
 
 from trtllm_export.dtypes import FP8_MAX
 from trtllm_export.options import ConvertOptions
-from trtllm_export.plan.views import View, stack
+from trtllm_export.plan.slots import Linear
+from trtllm_export.plan.views import View, one_below_another
 from trtllm_export.runtime.calibration import calibration_texts, measure_activations, require_tokenizer
 from trtllm_export.sources.checkpoint import Checkpoint
-from trtllm_export.sources.fp8_state import Linear, StoredScales, read_stored_scales
+from trtllm_export.sources.megatron.fp8_state import StoredScales, read_stored_scales
 from trtllm_export.stream.bands import FP8_SLACK
 from trtllm_export.stream.memory import largest_in
 from trtllm_export.stream.writer import in_order
@@ -84,7 +85,7 @@ def _linears(checkpoint: Checkpoint) -> dict[Linear, View]:
     for slot, view in model.views.items():
         if linear := linear_of(slot, model):
             views[linear].append(view)
-    return {linear: stack(shared) for linear, shared in views.items()}
+    return {linear: one_below_another(shared) for linear, shared in views.items()}
 
 
 def _float32(value: float) -> float:

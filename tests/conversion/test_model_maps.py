@@ -7,11 +7,11 @@ import torch
 from benchmarks.synthetic import Model
 from tests.conversion.helpers import assert_refused, config_of, export, load_model, make
 from tests.support import LLAMA_NEMO1
-from trtllm_export.plan.tables import FAMILIES, TABLE_FOLDER
+from trtllm_export.plan.tables import TABLE_FOLDER, built_in_architectures
 
 
 def test_every_table_is_loaded():
-    assert {path.stem for path in TABLE_FOLDER.glob("*.yaml")} == {"base", *FAMILIES}
+    assert {path.stem for path in TABLE_FOLDER.glob("*.yaml")} == {"base", *(table.family for table in built_in_architectures())}
 
 
 def test_the_manuals_example_adds_a_family(tmp_path):

@@ -6,11 +6,17 @@ from functools import cache
 from pathlib import Path
 
 from tests.tokenization import makers
-from tests.tokenization.makers import LLAMA_LIKE, byte_level_json, sentencepiece_model, vocab_and_merges, write
-from trtllm_export.sources.tokenizers import find_tokenizer, open_tokenizer
+from tests.tokenization.makers import (
+    LLAMA_LIKE,
+    byte_level_json,
+    sentencepiece_model,
+    source_in,
+    vocab_and_merges,
+    write,
+)
+from trtllm_export.sources.tokenizers import open_tokenizer
 from trtllm_export.sources.tokenizers.tokenizer import ROLES
 from trtllm_export.sources.tokenizers.vocabulary import QWEN2_PATTERN, split_stage
-from trtllm_export.storage.files import DiskFolder
 
 END = "<|endoftext|>"
 TEXTS = ["The river", "naïve  café\ndef x(7): it's 2048 河", "cafe\u0301 The"]
@@ -125,7 +131,7 @@ def save_case(name, folder):
 
 def export(source, folder):
     config = json.loads((source / "config.json").read_text())
-    return write(folder, find_tokenizer("hf", config, DiskFolder(source)).files() | {"config.json": config})
+    return write(folder, source_in(source, "hf").tokenizer(config).files() | {"config.json": config})
 
 
 def behaviour(folder):

@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 from hypothesis import strategies as st
 
-from trtllm_export.sources.tokenizers import find_tokenizer
+from trtllm_export.sources.kinds import KINDS
 from trtllm_export.storage.files import DiskFolder
 
 WORDS = ["the", "The", "river", "ferry", "leaves", "seven", "naïve", "café", "it's", "河", "2048", "def", "return", "x"]
@@ -111,7 +111,7 @@ def write(folder, files):
 
 
 def find(folder, section, format="nemo1", override=None, **document):
-    return find_tokenizer(format, {"tokenizer": section, **document}, DiskFolder(folder), override)
+    return source_in(folder, format).tokenizer({"tokenizer": section, **document}, override)
 
 
 def plain_ids(loaded, text):
@@ -123,3 +123,7 @@ def in_transformers(tokenizer, folder, model_type=None):
 
     config = {"config.json": {"model_type": model_type}} if model_type else {}
     return AutoTokenizer.from_pretrained(write(folder, tokenizer.files() | config))
+
+
+def source_in(folder, format):
+    return next(kind for kind in KINDS if kind.format == format)(DiskFolder(folder))

@@ -14,18 +14,16 @@ from tests.tokenization.makers import (
     plain_ids,
     processor,
     sentencepiece_model,
+    source_in,
     write,
 )
 from trtllm_export.errors import ExportError
 from trtllm_export.sources.tokenizers import (
     NoTokenizer,
-    find_tokenizer,
     nemo1_section,
     open_tokenizer,
-    stored_generation,
 )
 from trtllm_export.sources.tokenizers.byte_level import NEMO_RESERVED, TEKKEN_PATTERN
-from trtllm_export.storage.files import DiskFolder
 
 SENTENCEPIECE = {"library": "sentencepiece", "model": "nemo:tokenizer.model"}
 AUTO = {"_target_": "nemo.tokenizers.AutoTokenizer", "pretrained_model_name": "nemo_tokenizer"}
@@ -186,8 +184,8 @@ def test_generation_defaults_survive_an_override(tmp_path, stored, format):
         "config": {"generation_config": {"pretrained_model_name_or_path": "./artifacts"}},
         "model": {"generation_config": {"_target_": "GenerationConfig.from_dict", "config_dict": defaults}},
     }
-    assert stored_generation(format, document, DiskFolder(tmp_path)) == defaults
-    assert find_tokenizer(format, document, DiskFolder(tmp_path), stored).generation == {"bos_token_id": 1, **defaults}
+    assert source_in(tmp_path, format).generation(document) == defaults
+    assert source_in(tmp_path, format).tokenizer(document, stored).generation == {"bos_token_id": 1, **defaults}
 
 
 @pytest.mark.parametrize("overridden", [False, True])
@@ -275,7 +273,7 @@ def test_a_written_section_gives_the_same_tokenizer_back(tmp_path, files, librar
     archive = write(tmp_path / "archive", members)
     assert section["library"] == library
     assert find(archive, section).files() == original.files()
-    assert stored_generation("nemo1", {"tokenizer": section}, DiskFolder(archive)) == original.generation
+    assert source_in(archive, "nemo1").generation({"tokenizer": section}) == original.generation
 
 
 def test_nemos_own_fields_suffice_once_it_has_saved_the_archive_again(stored, tmp_path):

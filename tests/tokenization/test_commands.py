@@ -13,15 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 from tests.support import LLAMA_NEMO2
 from tests.tokenization.hf_folders import END, byte_level, cases, export, llama, qwen, save_case
-from tests.tokenization.makers import write
+from tests.tokenization.makers import source_in, write
 from trtllm_export import ExportError, convert, verify
 from trtllm_export.engine.checkpoint import open_trtllm_checkpoint
 from trtllm_export.engine.tokenizer_files import checkpoint_tokenizer
 from trtllm_export.runtime.codec import Codec, TextStream
 from trtllm_export.runtime.results import Verification
 from trtllm_export.runtime.token_checks import compare_tokenizers
-from trtllm_export.sources.tokenizers import open_tokenizer, stored_generation
-from trtllm_export.storage.files import DiskFolder
+from trtllm_export.sources.tokenizers import open_tokenizer
 
 # Part of GenerationConfig().to_dict() in transformers 4.
 OLD_DUMP = {"max_length": 20, "max_new_tokens": None, "min_length": 0, "do_sample": False, "num_beams": 1}
@@ -126,7 +125,7 @@ def test_transformers_4s_defaults_in_nemos_artifacts_are_not_copied(tmp_path):
 @pytest.mark.parametrize("chosen", [{}, SAMPLING, {"max_length": 4096}])
 def test_transformers_4s_defaults_in_bridges_config_are_not_copied(tmp_path, chosen):
     document = {"model": {"generation_config": {"_call_": True, "config_dict": OLD_DUMP | chosen}}}
-    assert stored_generation("bridge", document, DiskFolder(tmp_path)) == chosen
+    assert source_in(tmp_path, "bridge").generation(document) == chosen
 
 
 @pytest.mark.parametrize(("added", "fits"), [(1, True), (50, False)])

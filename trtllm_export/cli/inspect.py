@@ -9,31 +9,26 @@ import click
 
 from trtllm_export.cli import common
 from trtllm_export.errors import format_bytes
+from trtllm_export.plan.differences import in_words
+from trtllm_export.plan.facts import ByLayer
+from trtllm_export.sources.kinds import KINDS
 
 if TYPE_CHECKING:
     from trtllm_export.inspection import Inspection
 
-_FORMATS = {
-    "nemo1": "NeMo 1",
-    "nemo2": "NeMo 2",
-    "bridge": "Megatron-Bridge",
-    "lightning": "Lightning checkpoint",
-    "hf": "Hugging Face",
-    "trtllm": "TensorRT-LLM checkpoint",
-    "qnemo": "ModelOpt .qnemo",
-}
+_FORMATS = {"trtllm": "TensorRT-LLM checkpoint", "qnemo": "ModelOpt .qnemo"} | {it.format: it.title for it in KINDS}
 _SIZES = {
-    "layers": "{:,} layers",
-    "hidden": "hidden {:,}",
-    "heads": "{:,} heads",
-    "kv_heads": "{:,} KV heads",
-    "head_size": "head size {:,}",
-    "ffn": "MLP {:,}",
-    "experts": "{:,} experts",
-    "top_k": "{:,} active",
-    "vocab": "vocabulary {:,}",
-    "context": "context {:,}",
-    "window": "window {:,}",
+    "layers": "{} layers",
+    "hidden": "hidden {}",
+    "heads": "{} heads",
+    "kv_heads": "{} KV heads",
+    "head_size": "head size {}",
+    "ffn": "MLP {}",
+    "experts": "{} experts",
+    "top_k": "{} active",
+    "vocab": "vocabulary {}",
+    "context": "context {}",
+    "window": "window {}",
 }
 _LABEL = 13
 
@@ -82,26 +77,31 @@ def _rows(report: "Inspection") -> Iterator[tuple[str, str]]:
     yield from ((f"Not {format}", refusal) for format, refusal in report.targets.items() if refusal)
     yield from (("Ignored", f"{count} tensors: {reason}") for reason, count in report.ignored_tensors.items())
     if report.unknown_fields:
-        yield (
-            "Unknown",
-            "These config fields are not understood, and have no effect: " + ", ".join(report.unknown_fields),
-        )
+        yield "Unknown", "These config fields are unknown, and are not applied: " + ", ".join(report.unknown_fields)
     yield from (("Note", note) for note in report.notes)
     yield from (("Problem", problem.replace("\n", ". ", 1)) for problem in report.problems)
 
 
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return in_words(ByLayer(map(_shown, value)))
+    if isinstance(value, dict):  # RoPE's scaling
+        return f"{value['kind']} scaling" + (f" by {value['factor']:g}" if "factor" in value else "")
+    return f"{value:,.0f}" if isinstance(value, int | float) else in_words(value)
+
+
 def _sizes(spec: dict[str, Any], has_vocabulary: bool = True) -> str:
     shown = (name for name in _SIZES if spec.get(name) and (has_vocabulary or name != "vocab"))
-    return ", ".join(_SIZES[name].format(spec[name]) for name in shown)
+    return ", ".join(_SIZES[name].format(_shown(spec[name])) for name in shown)
 
 
 def _mathematics(spec: dict[str, Any]) -> str:
-    words = ["RMSNorm" if spec["norm"] == "rms" else "LayerNorm", "gated " * spec["gated"] + spec["activation"]]
-    words.append(
-        f"RoPE with base {spec['rope_base']:,.0f}" if spec["positions"] == "rope" else f"{spec['positions']} positions"
-    )
-    if scaling := spec["rope_scaling"]:
-        words.append(f"{scaling['kind']} scaling by {scaling['factor']:g}")
+    words = ["RMSNorm" if spec["norm"] == "rms" else "LayerNorm"]
+    words.append(f"gated {_shown(spec['activation'])}" if spec["gated"] else _shown(spec["activation"]))
+    is_rope = spec["positions"] == "rope"
+    words.append(f"RoPE with base {_shown(spec['rope_base'])}" if is_rope else f"{spec['positions']} positions")
+    if spec["rope_scaling"]:
+        words.append(_shown(spec["rope_scaling"]))
     return ", ".join([*words, "tied head" if spec["tied"] else "separate head"])
 
 
@@ -111,7 +111,7 @@ def _tokenizer(tokenizer: dict[str, Any]) -> str:
     ids = [
         f"{name.removesuffix('_token_id').upper()} {value}" for name, value in tokenizer.items() if name.endswith("_id")
     ]
-    template = ["chat template"] * tokenizer["chat_template"]
+    template = ["chat template"] if tokenizer["chat_template"] else []
     return (
         ", ".join([tokenizer["kind"], f"{tokenizer['size']:,} tokens", *ids, *template])
         + f"; from {tokenizer['origin']}"

@@ -8,7 +8,10 @@ from trtllm_export import limits
 from trtllm_export.engine.checkpoint import TrtllmCheckpoint
 from trtllm_export.errors import ExportError
 from trtllm_export.options import PathArg
-from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, find_tokenizer, open_tokenizer
+from trtllm_export.sources.hf.folder import HuggingFace
+from trtllm_export.sources.megatron.nemo1 import Nemo1
+from trtllm_export.sources.megatron.nemo2 import Nemo2
+from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
 from trtllm_export.storage.documents import read_yaml
 from trtllm_export.storage.files import File, Folder
 
@@ -47,10 +50,10 @@ def stored_tokenizer(checkpoint: TrtllmCheckpoint) -> Tokenizer:
         raise NoTokenizer.because(root)
     folder = root.folder(origin) or root
     if origin == "nemo_context":
-        return find_tokenizer("nemo2", read_yaml(folder.require("model.yaml")), folder)
+        return Nemo2(folder).tokenizer(read_yaml(folder.require("model.yaml")))
     if origin == "tokenizer_config.yaml":
-        return find_tokenizer("nemo1", {"tokenizer": read_yaml(root.require(origin))}, root)
-    return find_tokenizer("hf", {}, folder)
+        return Nemo1(root).tokenizer({"tokenizer": read_yaml(root.require(origin))})
+    return HuggingFace(folder).tokenizer({})
 
 
 def read_files(folder: Folder) -> dict[str, bytes]:

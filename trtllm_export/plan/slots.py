@@ -1,16 +1,18 @@
 """Which tensors a model has, and what a format calls them. Readers and writers walk the same list."""
 
 from collections.abc import Container, Iterator, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 from trtllm_export.errors import ExportError
-from trtllm_export.plan.schema import Architecture, Facts, Layout, Role
-from trtllm_export.plan.views import View, fuse, unfuse
-from trtllm_export.spec import ModelSpec
+from trtllm_export.plan.facts import ByLayer, Facts, facts_at
+from trtllm_export.plan.schema import Architecture, Conditions, Layout, Naming, Role
+from trtllm_export.spec import Layer, ModelSpec
 from trtllm_export.storage.documents import as_list
 from trtllm_export.storage.tensors import Shape
 
 FORMATS = ("mcore", "legacy", "hf", "trtllm")
+Linear = tuple[int, str, int | None]  # the matrices that share an input: a layer, a site and an expert
 
 
 class Slot(NamedTuple):
@@ -22,24 +24,66 @@ class Slot(NamedTuple):
     expert: int | None = None
 
 
+HEAD, EMBEDDING = Slot("head"), Slot("embedding")
+
+
 class Entry(NamedTuple):
-    """A tensor of a format: the slots that are fused in it, and how."""
+    """A tensor of a format, or one expert's part of a stacked one: the slots that are joined in it, and how."""
 
     name: str
     slots: list[Slot]
-    layout: Layout
+    layouts: Sequence[Layout]
+    stacked: bool
+    facts: Facts  # of its layer
 
 
-def allowed_values(fact: Any) -> list[Any]:
-    return fact if isinstance(fact, list) else [fact]
+def allowed_values(condition: Any) -> list[Any]:
+    return condition if isinstance(condition, list) else [condition]
 
 
-def unmet(facts: Facts, spec: ModelSpec) -> list[str]:
-    return [name for name, fact in facts.items() if getattr(spec, name) not in allowed_values(fact)]
+def unmet(conditions: Conditions, facts: Facts) -> list[str]:
+    """Where the layers differ, each must meet the condition."""
+
+    def holds(value: Any, allowed: list[Any]) -> bool:
+        return all(it in allowed for it in value) if isinstance(value, ByLayer) else value in allowed
+
+    return [name for name, condition in conditions.items() if not holds(facts[name], allowed_values(condition))]
 
 
-def slot_shape(role: Role, parameter: str, spec: ModelSpec) -> Shape:
-    return tuple(getattr(spec, size) for size in (role.shape if parameter == "weight" else role.shape[:1]))
+def factors_of(size: str | int) -> list[str]:
+    return [factor.strip() for factor in str(size).split("*")]
+
+
+def slot_shape(role: Role, parameter: str, facts: Facts) -> Shape:
+    def resolved(size: str | int) -> int:
+        if size in facts:
+            return int(facts[str(size)])
+        return prod(int(factor if factor.isdecimal() else facts[factor]) for factor in factors_of(size))
+
+    return tuple(map(resolved, role.shape if parameter == "weight" else role.shape[:1]))
+
+
+def has_role(role: Role, facts: Facts) -> bool:
+    in_block = role.block is None or not {facts["mixer"], facts["feed_forward"]}.isdisjoint(as_list(role.block))
+    return in_block and not unmet(role.when, facts)
+
+
+class _Parameter(NamedTuple):
+    role: str
+    name: str  # "weight" or "bias"
+    patterns: list[str]
+
+
+def _parameters(architecture: Architecture, format: str, place: str, facts: Facts) -> list[_Parameter]:
+    found = []
+    for name, role in architecture.roles.items():
+        if role.at == place and has_role(role, facts):
+            if not (patterns := as_list(getattr(role, format))):
+                raise ExportError(f"the {architecture.name} table has no {format} name for {name}", "Add one to it.")
+            found.append(_Parameter(name, "weight", patterns))
+            if role.bias and facts[role.bias]:
+                found.append(_Parameter(name, "bias", patterns))
+    return found
 
 
 def entries(
@@ -50,66 +94,62 @@ def entries(
     stored: Container[str] = (),
 ) -> Iterator[Entry]:
     """In the order of the forward pass. `layers` are numbered from 0 in the names; a name in `stored` is preferred."""
+    given: set[tuple[str, int | None]] = set()
+    for entry in _entries(architecture, spec, format, range(spec.layers) if layers is None else layers, stored):
+        identity = entry.name, entry.slots[0].expert if entry.stacked else None
+        if not stored:  # a source's tensor may serve twice, but a target's is written once
+            if identity in given:
+                raise ExportError(
+                    f"the {architecture.name} table gives two tensors the {format} name {entry.name}", "Mend it."
+                )
+            given.add(identity)
+        yield entry
+
+
+def _entries(
+    architecture: Architecture, spec: ModelSpec, format: str, layers: Sequence[int], stored: Container[str]
+) -> Iterator[Entry]:
     naming = architecture.naming(format)
     if naming is None:
         raise ExportError(f"the {architecture.name} table has no {format} names", "Add them with --model-map.")
-    rows: dict[str, list[tuple[str, str, list[str]]]] = {"start": [], "layer": [], "expert": [], "end": []}
-    for name, role in architecture.roles.items():
-        if not unmet(role.when, spec):
-            if not (patterns := as_list(getattr(role, format))):
-                raise ExportError(f"the {architecture.name} table has no {format} name for {name}", "Add one to it.")
-            parameters = ["weight", "bias"] if role.bias and getattr(spec, role.bias) else ["weight"]
-            rows[role.at] += [(name, parameter, patterns) for parameter in parameters]
-
-    given: set[tuple[str, int | None]] = set()
-
-    def at(place: str, prefix: str = "", layer: int | None = None, expert: int | None = None) -> Iterator[Entry]:
-        found: dict[str, Entry] = {}
-        for role, parameter, patterns in rows[place]:
-            names = [_spell(pattern, prefix, parameter, expert) for pattern in patterns]
-            chosen = next((index for index, name in enumerate(names) if name in stored), 0)
-            entry = Entry(names[chosen], [], naming.layouts.get(patterns[chosen], "in_order"))
-            found.setdefault(entry.name, entry).slots.append(Slot(role, parameter, layer, expert))
-        for name in () if stored else found:  # a source's tensor may serve twice, but a target's is written once
-            if (name, expert if format == "trtllm" else None) in given:
-                raise ExportError(
-                    f"the {architecture.name} table gives two tensors the {format} name {name}", "Mend it."
-                )
-            given.add((name, expert if format == "trtllm" else None))
-        return iter(found.values())
-
-    yield from at("start")
-    for number, layer in enumerate(range(spec.layers) if layers is None else layers):
+    yield from _joined(_parameters(architecture, format, "start", spec.facts), naming, stored, spec.facts)
+    resolved: dict[Layer, tuple[Facts, list[_Parameter], list[_Parameter]]] = {}  # once for each kind of layer
+    for number, layer in enumerate(layers):
+        if (kind := spec.layer_specs[layer]) not in resolved:
+            facts = facts_at(spec, layer)
+            own, experts = (_parameters(architecture, format, place, facts) for place in ("layer", "expert"))
+            resolved[kind] = facts, own, experts
+        facts, own, experts = resolved[kind]
         prefix = naming.layer.replace("{layer}", str(number))
-        yield from at("layer", prefix, layer)
-        for expert in range(spec.experts):
-            yield from at("expert", prefix, layer, expert)
-    yield from at("end")
+        yield from _joined(own, naming, stored, facts, prefix, layer)
+        for expert in range(facts["experts"]):
+            yield from _joined(experts, naming, stored, facts, prefix, layer, expert)
+    yield from _joined(_parameters(architecture, format, "end", spec.facts), naming, stored, spec.facts)
+
+
+def _joined(
+    parameters: list[_Parameter],
+    naming: Naming,
+    stored: Container[str],
+    facts: Facts,
+    prefix: str = "",
+    layer: int | None = None,
+    expert: int | None = None,
+) -> Iterator[Entry]:
+    found: dict[str, Entry] = {}
+    for role, parameter, patterns in parameters:
+        names = [_spell(pattern, prefix, parameter, expert) for pattern in patterns]
+        chosen = next((index for index, name in enumerate(names) if name in stored), 0)
+        name, pattern = names[chosen], patterns[chosen]
+        if name not in found:
+            stacked = expert is not None and "{expert}" not in pattern
+            found[name] = Entry(name, [], as_list(naming.layouts.get(pattern)), stacked, facts)
+        found[name].slots.append(Slot(role, parameter, layer, expert))
+    return iter(found.values())
 
 
 def _spell(pattern: str, prefix: str, parameter: str, expert: int | None) -> str:
     name = pattern[1:] if pattern.startswith("/") else prefix + pattern
+    if parameter == "bias" and "*" not in pattern:
+        name += "_bias"
     return name.replace("*", parameter).replace("{expert}", str(expert))
-
-
-def is_transposed(entry: Entry) -> bool:
-    return entry.layout == "transposed" and entry.slots[0].parameter == "weight"
-
-
-def pack(entry: Entry, views: list[View], spec: ModelSpec) -> View:
-    """The entry's tensor, from the views of its slots or of one rank's share of them."""
-    groups = 1
-    if entry.layout == "by_kv_head":
-        groups = views[-1].height // spec.head_size
-    elif entry.layout == "by_head_if_normed" and spec.qk_norm and views[0].height == views[-1].height:
-        groups = views[0].height // spec.head_size
-    view = fuse(views[::-1] if entry.layout == "reversed" else views, groups)
-    return view.transpose() if is_transposed(entry) else view
-
-
-def unpack(entry: Entry, view: View, heights: list[int], head_groups: int) -> list[View]:
-    """The inverse of `pack`, for the layouts of sources."""
-    view = view.transpose() if is_transposed(entry) else view
-    if entry.layout == "reversed":
-        return unfuse(view, heights[::-1])[::-1]
-    return unfuse(view, heights, head_groups if entry.layout == "by_kv_head" else 1)

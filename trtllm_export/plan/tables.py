@@ -1,5 +1,6 @@
-"""Load and check the mapping tables."""
+"""Load the mapping tables: each entry over the one that it extends, and with what is known of the classes it names."""
 
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,86 +9,99 @@ import msgspec
 
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import PathArg
-from trtllm_export.plan.config_values import SPEC_NAMES, reference
-from trtllm_export.plan.schema import Architecture, Role
-from trtllm_export.plan.slots import FORMATS
+from trtllm_export.plan.config_values import is_reference
+from trtllm_export.plan.schema import Architecture
+from trtllm_export.plan.table_checks import problems_in
+from trtllm_export.plan.table_migration import migrate
 from trtllm_export.storage.documents import as_list, read_yaml
 from trtllm_export.storage.files import File
 
-# Where several architectures fit a model equally well, the first family wins.
-FAMILIES = ("llama", "qwen", "gemma", "gpt", "mixtral", "phi3", "baichuan", "chatglm", "t5")
 _PACKAGE = Path(__file__).parent.parent
 # The wheel holds the tables inside the package, and a checkout beside it.
 TABLE_FOLDER = _PACKAGE / "model_maps" if (_PACKAGE / "model_maps").is_dir() else _PACKAGE.parent / "model_maps"
 _DROP = "$drop"
-_SIZES = (
-    "hidden",
-    "heads",
-    "kv_heads",
-    "head_size",
-    "q_size",
-    "kv_size",
-    "ffn",
-    "vocab",
-    "context",
-    "experts",
-    "relative_buckets",
-)
+_CLASS_KEYS = {"hf": "architectures", "trtllm": "architecture"}
+Table = dict[str, Any]
 
 
-@cache
-def _built_in() -> tuple[dict[str, Any], list[Architecture]]:
-    entries = read_yaml(File.at(TABLE_FOLDER / "base.yaml"))
-    return entries, [found for family in FAMILIES for found in _load(TABLE_FOLDER / f"{family}.yaml", entries)]
+@dataclass
+class _Library:
+    """The entries so far, which later ones can extend."""
+
+    entries: dict[str, Table]
+    classes: dict[tuple[str, str], Architecture] = field(default_factory=dict)  # the first table to name each
+
+    def load(self, path: Path, table: Table) -> list[Architecture]:
+        architectures = []
+        for name, entry in table.items():
+            where = f"{name} in {path} is not a valid architecture"
+            if not isinstance(entry, dict):
+                raise ExportError(where, "Expected a mapping with `extends`, `when`, `roles`, `hf` or `trtllm`.")
+            parent = str(entry.get("extends", "decoder"))
+            if parent not in self.entries:
+                raise ExportError(where, f"It extends {parent}, which is not {listing(self.entries, most=40)}.")
+            self.entries[name] = _extend(self.entries[parent], entry)
+            try:
+                architecture = msgspec.convert(self.entries[name] | {"name": name, "family": path.stem}, Architecture)
+            except msgspec.ValidationError as error:
+                raise ExportError(where, f"{error}.") from error
+            if problems := problems_in(architecture):
+                raise ExportError(where, *problems)
+            architectures.append(self._with_classes(architecture))
+        return architectures
+
+    def _with_classes(self, architecture: Architecture) -> Architecture:
+        """What a class computes is settled by the first table that names it. A later `when` cannot add to that."""
+        replace = msgspec.structs.replace
+        for format in _CLASS_KEYS:
+            if (target := architecture.target(format)) is None:
+                continue
+            name = format, _class_name(target.config, format)
+            if (first := self.classes.get(name)) and (known := first.target(format)):
+                target = replace(
+                    target,
+                    allows=known.allows | target.allows,
+                    reads=known.meanings | target.reads,
+                    plain=known.plain | target.plain,
+                    harmless=known.harmless | target.harmless,
+                    defaults=target.defaults | known.defaults,
+                    aliases=known.aliases | target.aliases,
+                )
+                nemo = architecture.nemo or (
+                    format == "hf" and first.nemo and "nemo" not in self.entries[architecture.name]
+                )
+                roles = architecture.class_roles | {format: first.roles}
+                architecture = replace(architecture, **{format: target}, nemo=nemo, class_roles=roles)
+                continue
+            if format == "hf":  # the class is the one that the table was written for
+                architecture = replace(architecture, hf=replace(target, allows=architecture.when | target.allows))
+            self.classes[name] = architecture
+        return architecture
 
 
-def built_in_architectures() -> list[Architecture]:
-    return _built_in()[1]
+def _class_name(config: Any, format: str) -> str:
+    return str(as_list(config.get(_CLASS_KEYS[format]))[:1]) if isinstance(config, dict) else ""
 
 
-def load_model_map(path: PathArg) -> list[Architecture]:
-    if not Path(path).is_file():
-        raise ExportError(f"the model map {path} does not exist", "--model-map takes a YAML file.")
-    return _load(Path(path), dict(_built_in()[0]))
+def _section(entry: Table, format: str, key: str) -> Table:
+    target = entry.get(format)
+    section = target.get(key) if isinstance(target, dict) else None
+    return section if isinstance(section, dict) else {}
 
 
-def _load(path: Path, entries: dict[str, Any]) -> list[Architecture]:
-    """Each entry is added to `entries`, so that later ones can extend it."""
-    architectures = []
-    table = read_yaml(File.at(path))
-    if (version := table.pop("version", 1)) != 1:
-        raise ExportError(f"{path} has format version {version}, but this release reads 1", "Upgrade trtllm-export.")
-    if not table:
-        raise ExportError(f"{path} describes no architecture", "docs/model-maps.md has an example.")
-    for name, entry in table.items():
-        where = f"{name} in {path} is not a valid architecture"
-        if not isinstance(entry, dict):
-            raise ExportError(where, "Expected a mapping with `extends`, `when`, `roles`, `hf` or `trtllm`.")
-        parent = str(entry.pop("extends", "decoder"))
-        if parent not in entries:
-            raise ExportError(where, f"It extends {parent}, which is not {listing(entries, most=40)}.")
-        _rename_windows_key(entry)
-        entries[name] = _merge(entries[parent] | {"hints": []}, entry)
-        try:
-            architectures.append(msgspec.convert(entries[name] | {"name": name, "family": path.stem}, Architecture))
-        except msgspec.ValidationError as error:
-            raise ExportError(where, f"{error}.") from error
-        if problems := _problems(architectures[-1]):
-            raise ExportError(where, *problems)
-    return architectures
-
-
-def _rename_windows_key(entry: dict[str, Any]) -> None:
-    """A table written for 0.1.0 may put the windows in runtime_defaults, on which trtllm-build fails."""
-    match entry:
-        case {"trtllm": {"config": {"runtime_defaults": {"max_attention_window": windows}} as config}}:
-            pass
-        case {"trtllm": {"config": {"runtime_defaults": windows} as config}}:
-            pass
-        case _:
-            return
-    del config["runtime_defaults"]
-    config["max_attention_window"] = windows
+def _extend(parent: Table, entry: Table) -> Table:
+    merged: Table = _merge(parent | {"hints": []}, entry | {"extends": _DROP})
+    before, after = (_section(it, "hf", "config") for it in (parent, merged))
+    if after and any(before.get(key) != after.get(key) for key in ("architectures", "model_type")):
+        # Another class may compute anything, so the parent's other targets are not known to hold.
+        merged = {key: value for key, value in merged.items() if key not in ("trtllm", "nemo") or key in entry}
+    for format in _CLASS_KEYS:
+        # A literal in the place of a $name still means that fact, and a key that was dropped means nothing.
+        inherited, own = _section(parent, format, "config"), _section(entry, format, "config")
+        pinned = {key: inherited[key] for key in own if is_reference(inherited.get(key)) and not is_reference(own[key])}
+        if pinned and isinstance(merged.get(format), dict):
+            merged[format] = merged[format] | {"reads": _section(merged, format, "reads") | pinned}
+    return merged
 
 
 def _merge(base: Any, changes: Any) -> Any:
@@ -98,49 +112,32 @@ def _merge(base: Any, changes: Any) -> Any:
     return {key: value for key, value in merged.items() if value != _DROP}
 
 
-def _can_fuse(a: Role, b: Role) -> bool:
-    """Roles that the same model never has may share a name too."""
-    exclusive = any(b.when.get(fact, value) != value for fact, value in a.when.items())
-    return exclusive or (a.at, a.shape[1:], a.site, a.norm) == (b.at, b.shape[1:], b.site, b.norm)
+@cache
+def _built_in() -> tuple[_Library, list[Architecture]]:
+    tables = {path: read_yaml(File.at(path)) for path in sorted(TABLE_FOLDER.glob("*.yaml"))}
+    library, architectures = _Library(tables.pop(TABLE_FOLDER / "base.yaml")), []
+    while tables:  # a file waits for those that it extends
+        path = next(path for path, table in tables.items() if _parents(table) <= {*library.entries, *table})
+        architectures += library.load(path, tables.pop(path))
+    return library, architectures
 
 
-def _problems(architecture: Architecture) -> list[str]:
-    """What the schema's types cannot say."""
-    problems = []
-    used = list(architecture.when)
-    for name, role in architecture.roles.items():
-        used += [*role.shape, *role.when, *as_list(role.bias), *as_list(role.times_layer)]
-        if len(role.shape) not in (1, 2):
-            problems.append(f"The shape of {name} must have one or two sizes.")
-        problems += [f"{size} is no size." for size in role.shape if size in SPEC_NAMES and size not in _SIZES]
-    for target, key in (
-        (architecture.trtllm, "architecture"),
-        (architecture.hf, "model_type"),
-        (architecture.hf, "architectures"),
-    ):
-        if target and not target.config.get(key):
-            problems.append(f"A config lacks {key}.")
-    for target in filter(None, (architecture.hf, architecture.trtllm)):
-        used += target.allows
-        for key, value in target.config.items():
-            try:
-                reference(value)
-            except KeyError:
-                problems.append(f"{key} refers to {value}, which the spec does not supply.")
-    for format in FORMATS:
-        if naming := architecture.naming(format):
-            if "{layer}" not in naming.layer:
-                problems.append(f"{format}'s `layer` lacks {{layer}}, so all layers would have the same names.")
-            names: dict[str, str] = {}
-            for role_name, role in architecture.roles.items():
-                for name in as_list(getattr(role, format)):
-                    if naming.layouts.get(name) == "transposed" and len(role.shape) == 1:
-                        problems.append(f"{name} is a vector, which cannot be transposed.")
-                    first = names.setdefault(name, role_name)
-                    if not _can_fuse(architecture.roles[first], role) and first != role_name:
-                        problems.append(f"{first} and {role_name} cannot share the {format} name {name}.")
-            problems += [
-                f"{format} has a layout for {name}, which no role uses."
-                for name in naming.layouts.keys() - names.keys()
-            ]
-    return problems + [f"{name} is no field of the spec." for name in dict.fromkeys(used) if name not in SPEC_NAMES]
+def _parents(table: Table) -> set[str]:
+    return {entry.get("extends", "decoder") for entry in table.values()}
+
+
+def built_in_architectures() -> list[Architecture]:
+    return _built_in()[1]
+
+
+def load_model_map(path: PathArg) -> list[Architecture]:
+    if not Path(path).is_file():
+        raise ExportError(f"the model map {path} does not exist", "--model-map takes a YAML file.")
+    table = read_yaml(File.at(Path(path)))
+    if str(version := table.pop("version", 1)) != "1":
+        raise ExportError(f"{path} has format version {version}, but this release reads 1", "Upgrade trtllm-export.")
+    if not table:
+        raise ExportError(f"{path} describes no architecture", "docs/model-maps.md has an example.")
+    library = _built_in()[0]
+    entries = {name: migrate(entry) for name, entry in table.items()}
+    return _Library(dict(library.entries), dict(library.classes)).load(Path(path), entries)

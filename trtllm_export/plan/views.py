@@ -9,7 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trtllm_export.storage.tensors import StoredTensor, overlap
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trtllm_export.storage.tensors import StoredTensor
 
 
 class Arithmetic(NamedTuple):
@@ -35,13 +38,16 @@ class Update(NamedTuple):
     column: int
 
 
-class Part(NamedTuple):
+class Part(Struct, frozen=True):
+    """A rectangle of a stored tensor, and its place in a view."""
+
     tensor: StoredTensor
     rows: range  # of the stored tensor
     columns: range
     top: int = 0  # in the view
     left: int = 0
     transposed: bool = False
+    spacing: tuple[int, int] = (1, 1)  # in the view, from one of its rows to the next, and likewise for columns
     arithmetic: Arithmetic = Arithmetic()
     update: Update | None = None  # added before the arithmetic
 
@@ -61,16 +67,21 @@ class View(NamedTuple):
         if wanted == range(self.height):
             return self
         parts = []
-        for tensor, rows, columns, top, left, transposed, *rest in self.parts:
-            along = columns if transposed else rows
-            if kept := overlap(wanted, range(top, top + len(along))):
-                along = along[kept.start - top : kept.stop - top]
-                rows, columns = (rows, along) if transposed else (along, columns)
-                parts.append(Part._make((tensor, rows, columns, kept.start - wanted.start, left, transposed, *rest)))
+        for part in self.parts:
+            above, step = wanted.start - part.top, part.spacing[0]
+            first, stop = max(0, -(-above // step)), max(0, -(-(above + len(wanted)) // step))
+            if kept := (part.columns if part.transposed else part.rows)[first:stop]:
+                top = first * step - above
+                parts.append(
+                    replace(part, columns=kept, top=top) if part.transposed else replace(part, rows=kept, top=top)
+                )
         return View(len(wanted), self.width, tuple(parts))
 
     def transpose(self) -> View:
-        parts = (Part._make((*part[:3], part.left, part.top, not part.transposed, *part[6:])) for part in self.parts)
+        parts = (
+            replace(part, top=part.left, left=part.top, transposed=not part.transposed, spacing=part.spacing[::-1])
+            for part in self.parts
+        )
         return View(self.width, self.height, tuple(parts))
 
     def row_shard(self, index: int, count: int) -> View:
@@ -88,9 +99,8 @@ class View(NamedTuple):
         parts = []
         for part in self.parts:
             old = part.arithmetic
-            parts.append(
-                part._replace(arithmetic=Arithmetic(old.shift + shift, old.scale * scale, old.divisor * divisor))
-            )
+            arithmetic = Arithmetic(old.shift + shift, old.scale * scale, old.divisor * divisor)
+            parts.append(replace(part, arithmetic=arithmetic))
         return self._replace(parts=tuple(parts))
 
     def add(self, low_rank: LowRank) -> View:
@@ -99,12 +109,12 @@ class View(NamedTuple):
         for part in self.parts:
             top, left = (part.left, part.top) if part.transposed else (part.top, part.left)
             update = Update(flipped if part.transposed else low_rank, part.rows.start - top, part.columns.start - left)
-            parts.append(part._replace(update=update))
+            parts.append(replace(part, update=update))
         return self._replace(parts=tuple(parts))
 
 
-def stack(views: Sequence[View]) -> View:
-    """One below the other. Rectangles that continue each other become one."""
+def one_below_another(views: Sequence[View]) -> View:
+    """Rectangles that continue each other become one."""
     if len(views) == 1:
         return views[0]
     parts: list[Part] = []
@@ -112,9 +122,9 @@ def stack(views: Sequence[View]) -> View:
     for view in views:
         for part in view.parts:
             if parts and _continues(parts[-1], part, height):
-                parts[-1] = parts[-1]._replace(rows=range(parts[-1].rows.start, part.rows.stop))
+                parts[-1] = replace(parts[-1], rows=range(parts[-1].rows.start, part.rows.stop))
             else:
-                parts.append(Part._make((*part[:3], part.top + height, *part[4:])))
+                parts.append(replace(part, top=part.top + height))
         height += view.height
     return View(height, views[0].width, tuple(parts))
 
@@ -124,13 +134,25 @@ def _continues(above: Part, below: Part, offset: int) -> bool:
         above.tensor is below.tensor
         and not above.transposed
         and (above.rows.stop, above.top + len(above.rows)) == (below.rows.start, below.top + offset)
-        and (above.columns, above[4:]) == (below.columns, below[4:])
+        and above.spacing[0] == 1
+        and replace(above, rows=below.rows, top=below.top) == below
     )
 
 
 def fuse(views: Sequence[View], groups: int = 1) -> View:
     """Each view is cut into `groups` slices: all the first slices, then all the second, and so on."""
-    return stack([view.row_shard(group, groups) for group in range(groups) for view in views])
+    return one_below_another([view.row_shard(group, groups) for group in range(groups) for view in views])
+
+
+def alternate(views: Sequence[View]) -> View:
+    """The first row of each view, then the second of each, and so on. The views have one height."""
+    count = len(views)
+    parts = (
+        replace(part, top=part.top * count + index, spacing=(part.spacing[0] * count, part.spacing[1]))
+        for index, view in enumerate(views)
+        for part in view.parts
+    )
+    return View(count * views[0].height, views[0].width, tuple(parts))
 
 
 def unfuse(view: View, heights: Sequence[int], groups: int = 1) -> list[View]:
@@ -141,4 +163,4 @@ def unfuse(view: View, heights: Sequence[int], groups: int = 1) -> list[View]:
         for pieces, height in zip(slices, heights, strict=True):
             pieces.append(view.take_rows(range(top, top + height // groups)))
             top += height // groups
-    return [stack(pieces) for pieces in slices]
+    return [one_below_another(pieces) for pieces in slices]

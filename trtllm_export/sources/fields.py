@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
 from fnmatch import translate
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from trtllm_export import limits
 from trtllm_export.errors import ExportError
-from trtllm_export.plan.schema import Architecture
-from trtllm_export.spec import NEMO_FIELDS, ModelSpec
 
 REQUIRED: Any = object()
 _HARMLESS = Path(__file__).with_name("harmless_fields.txt")
 
 
 class Fields:
-    def __init__(self, values: Mapping[str, Any], what: object, prefix: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], what: object, prefix: str = "", overridden: Collection[str] = ()
+    ) -> None:
         self.values = values
         self.what = what
         self.prefix = prefix
+        self.overridden = overridden  # the fields that --set gave
         self.asked: set[str] = set()
 
     def get(self, name: str, kind: Any, default: Any = REQUIRED) -> Any:
@@ -74,45 +73,6 @@ class Fields:
     def _show(self, name: str) -> str:
         value = self.values.get(name)
         return self.prefix + name + ("" if value is None else f": {value!r:.100}")
-
-
-@dataclass
-class Description:
-    """What a config says. The vocabulary, and a learned table's length, are settled later from the tensors."""
-
-    specs: dict[str, ModelSpec]
-    precision: str | None = None
-    stated_vocab: int | None = None
-    vocab_multiple: int = 1  # unstated vocabularies are padded to it
-    states_context: bool = True
-    hints: str = ""  # class names, in lower case
-    architecture: Architecture | None = None  # where the config names it
-    zero_centered: bool = False
-    heads_by_rank: bool = False  # each saved rank holds all its Q, then K, then V
-    unknown: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    faults: list[ExportError] = field(default_factory=list)  # `inspect` shows these, and an export is refused
-
-
-def make_spec(values: dict[str, Any], what: object) -> ModelSpec:
-    """Check the fields, and give equal mathematics equal specs."""
-    if values.get("positions", "rope") != "rope":
-        values = {name: value for name, value in values.items() if not name.startswith("rope_")}
-    if not values.get("experts"):
-        values = values | {"experts": 0, "top_k": 0, "renormalised": True}
-    if values.get("score_scalar") == values.get("head_size"):
-        values = values | {"score_scalar": None}
-    try:
-        spec = msgspec.convert({"vocab": 1} | values, ModelSpec, strict=False)
-    except msgspec.ValidationError as error:
-        raise ExportError(f"{what} has an invalid setting", f"{error}. Mend the config, or use --set.") from error
-    limits.check_limit(what, spec.layers, limits.LAYERS, "layers")
-    limits.check_limit(what, spec.experts, limits.EXPERTS, "experts")
-    if spec.heads % spec.kv_heads or spec.top_k > spec.experts or (spec.experts and not spec.top_k):
-        a, b = ("kv_heads", "heads") if spec.heads % spec.kv_heads else ("top_k", "experts")
-        clash = f"{NEMO_FIELDS[a]} is {getattr(spec, a)}, which does not go with {NEMO_FIELDS[b]} {getattr(spec, b)}."
-        raise ExportError(f"{what} contradicts itself", f"{clash} Mend the config, or use --set.")
-    return spec
 
 
 def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from trtllm_export.arguments import STANDARD_INPUT, normalised_path
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import PathArg
 from trtllm_export.sources import hub
-from trtllm_export.sources.runs import MARKERS, choose_checkpoint, format_of
-from trtllm_export.sources.runs import RANK_FOLDER as RANK_FOLDER
-from trtllm_export.sources.runs import Location as Location
+from trtllm_export.sources.kinds import KINDS
+from trtllm_export.sources.megatron.lightning import Lightning
+from trtllm_export.sources.megatron.rank_files import RANK_FOLDER
+from trtllm_export.sources.runs import Location, choose_checkpoint, kind_of
 from trtllm_export.storage.archive import open_archive
 from trtllm_export.storage.files import DiskFolder, File, Folder
 from trtllm_export.storage.torch_zip import ZIP_MAGIC
@@ -45,7 +46,7 @@ def locate(source: PathArg, scratch: Path | None = None) -> Location:
     if RANK_FOLDER.fullmatch(path.resolve().parent.name):  # a link to one rank's file stands for all the ranks
         path = path.resolve() if path.is_symlink() else path
     parent = Path(os.path.abspath(path)).parent
-    return Location("lightning", DiskFolder(parent.parent if RANK_FOLDER.fullmatch(parent.name) else parent), path.name)
+    return Location(Lightning, DiskFolder(parent.parent if RANK_FOLDER.fullmatch(parent.name) else parent), path.name)
 
 
 def _existing_path(source: str) -> Path:
@@ -66,13 +67,13 @@ def _existing_path(source: str) -> Path:
 
 def _whole_of(path: Path) -> Location | None:
     """The checkpoint of which `path` is a well-known part, such as weights/."""
-    if path.is_dir() and format_of(DiskFolder(path)):
+    if path.is_dir() and kind_of(DiskFolder(path)):
         return None
     for part in (Path(os.path.abspath(path)), path.resolve()):
         while _PARTS.fullmatch(part.name):
             part = part.parent
-            if format := format_of(DiskFolder(part)):
-                return Location(format, DiskFolder(part))
+            if kind := kind_of(DiskFolder(part)):
+                return Location(kind, DiskFolder(part))
     return None
 
 
@@ -80,7 +81,7 @@ def _search(root: Folder, scratch: Path | None) -> Location:
     location = choose_checkpoint(root)
     if location is None:
         raise _nothing_in(root)
-    if location.format == "archive":
+    if location.kind is None:
         inner = _search(open_archive(location.folder.require(location.name), scratch), scratch)
         location = inner._replace(notes=location.notes)
     return location
@@ -93,7 +94,8 @@ def _nothing_in(root: Folder) -> ExportError:
         return ExportError(f"{root} has weights but no config", f"Expected {wanted}. Copy the whole checkpoint again.")
     if markers := [name for name in names if name.endswith("-unfinished")]:
         return ExportError(f"{root} holds no finished checkpoint", f"{markers[0]} marks a save that never ended.")
+    configs = listing(kind.config_name for kind in KINDS if kind is not Lightning)
     return ExportError(
         f"{root} is not a NeMo or Hugging Face checkpoint",
-        f"Expected {listing(MARKERS)}, but it holds {listing(names, 'and', 6) or 'nothing'}.",
+        f"Expected {configs}, but it holds {listing(names, 'and', 6) or 'nothing'}.",
     )

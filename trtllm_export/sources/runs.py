@@ -8,24 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtllm_export.errors import ExportError, listing
+from trtllm_export.sources.hf.folder import HuggingFace
+from trtllm_export.sources.kinds import KINDS
+from trtllm_export.sources.megatron.lightning import Lightning
+from trtllm_export.sources.megatron.rank_files import RANK_FOLDER
+from trtllm_export.sources.source import Source
 from trtllm_export.storage.archive import open_in_place
 from trtllm_export.storage.files import DiskFolder, Folder
 from trtllm_export.storage.torch_zip import TorchFile
 
-RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d{1,4})(?:_pp_rank_(\d{1,4}))?")
-MARKERS = {
-    "model_config.yaml": "nemo1",
-    "context/model.yaml": "nemo2",
-    "run_config.yaml": "bridge",
-    "config.json": "hf",
-}
-# Loggers and trainers leave configs about. Only one with these beside it is a checkpoint.
-_WEIGHTS = {
-    "nemo1": re.compile(rf"model_weights(\.ckpt)?|{RANK_FOLDER.pattern}"),
-    "nemo2": re.compile(r"weights|\.metadata"),
-    "bridge": re.compile(r"\.metadata|metadata\.json|.*\.distcp"),
-    "hf": re.compile(r".*\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?"),
-}
 _STEP = re.compile(r"(?:step[=_-]?|^iter_|^checkpoint-)(\d{1,18})")
 # Hidden files, a logger's copies, the moving average that NeMo saves beside each checkpoint, and a save in progress.
 _PASSED_OVER = re.compile(r"\..*|wandb|.*-EMA\b.*|tmp-checkpoint-\d+", re.DOTALL)
@@ -34,7 +25,7 @@ _SEARCH_DEPTH = 5  # results/name/version/checkpoints/checkpoint
 
 
 class Location(NamedTuple):
-    format: str
+    kind: type[Source] | None  # None for an archive, which has yet to be searched
     folder: Folder
     name: str = ""  # of a Lightning checkpoint or an archive, within the folder or its rank folders
     notes: tuple[str, ...] = ()
@@ -66,21 +57,21 @@ class _Save(NamedTuple):
     name: str
 
 
-def format_of(folder: Folder) -> str | None:
-    return next((format for marker, format in MARKERS.items() if folder.file(marker)), None)
+def kind_of(folder: Folder) -> type[Source] | None:
+    return next((kind for kind in KINDS if kind.detect(folder)), None)
 
 
 def choose_checkpoint(root: Folder) -> Location | None:
     found = sorted(_walk(root), key=lambda candidate: candidate.parts)
     if not found:  # if the root has a config, its reader says which weights are missing
-        format = format_of(root)
-        return Location(format, root) if format else None
+        kind = kind_of(root)
+        return Location(kind, root) if kind else None
     if len(found) > 1:
         found = [candidate for candidate in found if not _is_export(candidate.location)] or found
     if len(found) > 1:
         return _latest(root, found)
     only = found[0]
-    if only.parts and format_of(root):
+    if only.parts and kind_of(root):
         return only.location._replace(notes=(f"{root} has a config but no weights, so {only.location} is used.",))
     return only.location
 
@@ -97,11 +88,11 @@ def _walk(root: Folder) -> Iterator[_Candidate]:
                 continue
             seen.add(str(real))
         if name:
-            yield _Candidate(Location("archive" if name.endswith(".nemo") else "lightning", folder, name), parts)
+            yield _Candidate(Location(None if name.endswith(".nemo") else Lightning, folder, name), parts)
             continue
         names = folder.names()
-        if format := _checkpoint_format(folder, names):
-            yield _Candidate(Location(format, folder), parts)
+        if kind := next((kind for kind in KINDS if kind.detect_whole(folder, names)), None):
+            yield _Candidate(Location(kind, folder), parts)
         elif len(parts) <= _SEARCH_DEPTH and "common.pt" not in names:
             for child, inner in _children(folder, names):
                 entry = (inner, "", (*parts, child)) if inner else (folder, child, (*parts, child))
@@ -130,15 +121,6 @@ def _unfinished_marker(name: str) -> str:
     return name.removesuffix(".nemo").removesuffix(".ckpt") + "-unfinished"
 
 
-def _checkpoint_format(folder: Folder, names: list[str]) -> str | None:
-    for marker, format in MARKERS.items():
-        if folder.file(marker) and any(map(_WEIGHTS[format].fullmatch, names)):
-            return format
-    if "common.pt" in names and "metadata.json" in names and not folder.label.endswith("weights"):
-        return "lightning"  # a distributed training checkpoint of NeMo 1
-    return None
-
-
 def _children(folder: Folder, names: list[str]) -> Iterator[tuple[str, Folder | None]]:
     """Folders to search, and with None the files that are checkpoints."""
     present = set(names)
@@ -156,7 +138,7 @@ def _children(folder: Folder, names: list[str]) -> Iterator[tuple[str, Folder | 
 
 def _is_export(location: Location) -> bool:
     folder: Folder | None = location.folder
-    if location.format == "archive" and isinstance(folder, DiskFolder):
+    if location.kind is None and isinstance(folder, DiskFolder):
         folder = open_in_place(folder.path / location.name)
     elif location.name:
         return False
@@ -175,7 +157,7 @@ def _latest(root: Folder, found: list[_Candidate]) -> Location:
     [(run, saves)] = runs.items()
     latest = saves[max(_finished(saves, root.folder(run.holder) or root) or saves)]
     # A script around Hugging Face's Trainer saves its result under a name of its own, after the last checkpoint.
-    if latest.format == "hf" and (results := [other for other in stepless if other.location.format == "hf"]):
+    if latest.kind is HuggingFace and (results := [it for it in stepless if it.location.kind is HuggingFace]):
         finals = [other.location for other in results if re.search(r"(^|[_-])final($|[_-])", other.parts[-1])]
         if len(finals) != 1:
             raise _ambiguous(root, found, f"{results[0]} has no step in its name, and may be the latest.")

@@ -67,27 +67,16 @@ class Reader:
 
 def read_tensor(tensor: StoredTensor) -> Array:
     """The whole tensor, in its own dtype, with its checksums verified."""
-    return _read_bits(tensor, verify=True).view(numpy_dtype(tensor.dtype))
-
-
-def first_rows_equal(a: StoredTensor, b: StoredTensor, rows: int = 32) -> bool:
-    if a.shape[1:] != b.shape[1:] or a.dtype != b.dtype or len(a.shape) != 2:
-        return False
-    sample = range(min(rows, a.shape[0], b.shape[0]))
-    return np.array_equal(_read_bits(a.take(sample), verify=False), _read_bits(b.take(sample), verify=False))
-
-
-def _read_bits(tensor: StoredTensor, verify: bool) -> Array:
     bits = np.empty(tensor.shape, bits_of(tensor.dtype))
     with Reader() as reader:
-        _fill(reader, tensor, bits, verify)
-    return bits
+        _fill(reader, tensor, bits)
+    return bits.view(numpy_dtype(tensor.dtype))
 
 
-def _fill(reader: Reader, tensor: StoredTensor, bits: Array, verify: bool) -> None:
+def _fill(reader: Reader, tensor: StoredTensor, bits: Array) -> None:
     if bits.ndim > 2:
         for index, piece in enumerate(tensor.unstack()):
-            _fill(reader, piece, bits[index], verify)
+            _fill(reader, piece, bits[index])
         return
     matrix = bits.reshape(tensor.matrix_shape)
     for rows, tiles in tensor.strips:
@@ -95,7 +84,6 @@ def _fill(reader: Reader, tensor: StoredTensor, bits: Array, verify: bool) -> No
             place = matrix[rows.start : rows.stop, tile.columns.start : tile.columns.stop]
             block = place if place.flags.c_contiguous else np.empty(place.shape, place.dtype)
             storage, _ = reader.read_tile(tile, rows.start, block)
-            if verify:
-                verify_storage(storage, tensor.name)
+            verify_storage(storage, tensor.name)
             if block is not place:
                 place[...] = block

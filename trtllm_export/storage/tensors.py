@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple, Protocol
 
-from trtllm_export.dtypes import DTYPES
+from trtllm_export.dtypes import DTYPES, FLOATS
 from trtllm_export.errors import ExportError, damaged
 from trtllm_export.storage.files import File
 
@@ -177,6 +178,15 @@ class Weights:
     files: list[File]
     extra_state: dict[str, File] = field(default_factory=dict)  # each a torch.save file
     ignored: dict[str, str] = field(default_factory=dict)  # name: reason
+
+    @property
+    def main_dtype(self) -> str:
+        """The floating-point type in which most of the bytes are stored."""
+        sizes: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            if tensor.dtype in FLOATS:
+                sizes[tensor.dtype] += tensor.size
+        return max(sizes, key=sizes.__getitem__, default="float32")
 
 
 def overlap(a: range, b: range) -> range:

@@ -180,11 +180,9 @@ def assemble(view: View, dtype: str) -> Array:
             for band in reader.bands(tensor, parts, range(tensor.matrix_shape[0])):
                 for part in parts:
                     if rows := overlap(band.rows, part.rows):
-                        place, top, left = (
-                            (out.T, part.left, part.top) if part.transposed else (out, part.top, part.left)
-                        )
-                        top += rows.start - part.rows.start
-                        block, _ = reader.render(band, part, rows, dtype)
-                        place[top : top + len(rows), left : left + len(part.columns)] = block
+                        place = out[part.top :: part.spacing[0], part.left :: part.spacing[1]]
+                        place = place.T if part.transposed else place
+                        top = rows.start - part.rows.start
+                        place[top : top + len(rows), : len(part.columns)] = reader.render(band, part, rows, dtype)[0]
             reader.verify(tensor.name)
     return out

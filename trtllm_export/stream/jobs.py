@@ -1,7 +1,7 @@
 """Divide the writing of weight files into independent jobs.
 
 Nearly all are led by the source: a job reads some rows of one stored tensor once, and writes them to every file that
-wants them. Only a transposed tensor is led by the target, and assembled in memory a piece at a time.
+wants them. Only a transposed or alternating tensor is led by the target, and assembled in memory a piece at a time.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32
+from msgspec.structs import replace
 
 from trtllm_export.dtypes import DTYPES
 from trtllm_export.plan.plan import PlannedTensor, WeightFile
@@ -53,7 +54,7 @@ class Scatter(NamedTuple):
         written: dict[Route, list[Span]] = {route: [] for route in self.routes}
         copies: dict[tuple[Part, str], list[tuple[Sink, int, list[Span]]]] = defaultdict(list)
         for (file, offset, dtype, part), spans in written.items():  # what many ranks hold alike is cast only once
-            copies[part._replace(top=0), dtype].append((sinks[file], offset, spans))
+            copies[replace(part, top=0), dtype].append((sinks[file], offset, spans))
         with BandReader() as reader:
             for band in reader.bands(self.tensor, [part for part, _ in copies], self.rows):
                 for (part, dtype), places in copies.items():
@@ -99,7 +100,7 @@ def divide(files: Sequence[WeightFile]) -> Iterator[Job]:
             view, offset = tensor.content, file.layout[1][name]
             if not isinstance(view, View):
                 continue
-            if any(part.transposed or len(part.columns) != view.width for part in view.parts):
+            if any(part.transposed or part.spacing != (1, 1) or len(part.columns) != view.width for part in view.parts):
                 row_bytes = tensor.size // tensor.shape[0]
                 pieces = cut(range(tensor.shape[0]), max(1, ASSEMBLY_BYTES // row_bytes))
                 order += [Assembly(index, offset + rows.start * row_bytes, tensor, rows) for rows in pieces]

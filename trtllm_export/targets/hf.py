@@ -2,40 +2,62 @@
 
 from typing import Any
 
-from trtllm_export.errors import ExportError
-from trtllm_export.plan.config_values import write_config
-from trtllm_export.plan.matching import require_expressible
+from trtllm_export.errors import ExportError, listing
+from trtllm_export.plan.configs import write_config
+from trtllm_export.plan.facts import with_settings
+from trtllm_export.plan.matching import inexpressible, refuse_target, require_expressible
 from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
+from trtllm_export.plan.slots import Slot
+from trtllm_export.plan.model import Model, Stack
+from trtllm_export.plan.tables import built_in_architectures
 from trtllm_export.plan.views import View
-from trtllm_export.sources.checkpoint import Checkpoint
 from trtllm_export.targets.pytorch_backend import Shortfall, lacks_class, shortfalls
 from trtllm_export.targets.quantization import Quantizer
-from trtllm_export.targets.tensors import whole_tensors
+from trtllm_export.targets.tensors import planned_tensors, unsplit_entries
 
 SHARD_BYTES = 5_000_000_000
 _BACKEND = "TensorRT-LLM 1.3's PyTorch backend"
 
 
-def plan_hf(plan: Plan, checkpoint: Checkpoint, quantizer: Quantizer) -> None:
-    model = checkpoint.last_stack
-    require_expressible(model.architecture, "hf", model.spec, checkpoint)
-    target = model.architecture.hf
+def plan_hf(plan: Plan, model: Model, quantizer: Quantizer) -> None:
+    require_expressible(model.last_stack.architecture, "hf", model.spec, model)
+    stack = _in_a_class_for_its_tokenizer(model, plan)
+    target = stack.architecture.hf
     assert target is not None
-    config = write_config(target, model.spec) | _token_ids(checkpoint) | {"torch_dtype": plan.dtype}
+    config = write_config(target, stack.spec) | _token_ids(model) | {"dtype": plan.dtype, "torch_dtype": plan.dtype}
     if quantizer.active and lacks_class(config, None):
         lack = f"{_BACKEND} has no {config['architectures'][0]}"
-        raise ExportError(f"{checkpoint} cannot be exported as hf in FP8", f"{lack}. Use --format trtllm.")
-    has_engine = model.architecture.trtllm is not None
-    plan.notes += [
-        _note(shortfall, has_engine) for shortfall in shortfalls(config, None, f"the config of {checkpoint}")
-    ]
-    plan.documents |= quantizer.hf_documents(dict(sorted(config.items())), checkpoint)
+        raise ExportError(f"{model} cannot be exported as hf in FP8", f"{lack}. Use --format trtllm.")
+    has_engine = inexpressible(stack.architecture, "trtllm", stack.spec) == []
+    plan.notes += [_note(shortfall, has_engine) for shortfall in shortfalls(config, None, f"the config of {model}")]
+    plan.documents |= quantizer.hf_documents(dict(sorted(config.items())), model)
     tensors: dict[str, PlannedTensor] = {}
-    for entry, tensor in whole_tensors(model, "hf", plan.dtype, target.zero_centered):
-        assert isinstance(tensor.content, View)
-        dtype, content = quantizer.dtype_of(entry, model, plan.dtype), quantizer.divide(tensor.content, entry, model)
-        tensors |= {entry.name: PlannedTensor(tensor.shape, dtype, content)} | quantizer.hf_scales(entry, model)
+    wanted = unsplit_entries(stack, "hf")
+    for (entry, *_), tensor in planned_tensors(
+        stack, wanted, plan.dtype, quantizer, zero_centered=target.zero_centered, float32=target.float32
+    ):
+        tensors |= {entry.name: tensor} | quantizer.hf_scales(entry, stack)
     _shard(plan, tensors)
+
+
+def _in_a_class_for_its_tokenizer(model: Model, plan: Plan) -> Stack:
+    """transformers 5 imposes Qwen2's tokenizer on every Qwen2. Llama with an output bias of zero is the same model."""
+    stack = model.last_stack
+    assert stack.architecture.hf is not None
+    model_type = stack.architecture.hf.config["model_type"]
+    if model.tokenizer is None or not model.tokenizer.is_overruled_by(model_type):
+        return stack
+    cause = f"Its tokenizer is not {model_type}'s own, which transformers 5 would impose on a folder of that class."
+    llama = next(table for table in built_in_architectures() if table.name == "llama")
+    spec = with_settings(stack.spec, model, out_bias=stack.spec.qkv_bias)
+    if lacking := inexpressible(llama, "hf", spec):
+        cause += f" Llama's class cannot stand in, since it lacks {listing(lacking, 'and')}."
+        raise refuse_target(stack.architecture, "hf", stack.spec, model, cause)
+    plan.notes.append(
+        f"{cause} So it is written as Llama with an attention output bias of zero, which is the same model."
+    )
+    zeros = {Slot("attn.out", "bias", layer): View(spec.hidden, 1, ()) for layer in range(spec.layers)}
+    return Stack(spec, llama, zeros | stack.views)
 
 
 def _note(shortfall: Shortfall, has_engine: bool) -> str:
@@ -47,10 +69,10 @@ def _note(shortfall: Shortfall, has_engine: bool) -> str:
     return f"{shortfall.sentence(_BACKEND)} {outcome}{advice}"
 
 
-def _token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
+def _token_ids(model: Model) -> dict[str, Any]:
     """All three are written, since a class's default ids belong to another tokenizer."""
-    ids = {f"{kind}_token_id": checkpoint.generation.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
-    has_row = ids["pad_token_id"] in range(checkpoint.spec.vocab)  # torch refuses a padding index that has none
+    ids = {f"{kind}_token_id": model.generation.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
+    has_row = ids["pad_token_id"] in range(model.spec.vocab)  # torch refuses a padding index that has none
     return ids if has_row else ids | {"pad_token_id": None}
 
 

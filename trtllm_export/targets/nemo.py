@@ -2,48 +2,93 @@
 
 from typing import Any
 
-from msgspec.structs import asdict, replace
-
 from trtllm_export.errors import listing
-from trtllm_export.plan.matching import refuse_target
+from trtllm_export.plan.differences import describe_fact, differing_settings
+from trtllm_export.plan.facts import ByLayer, Facts, build_spec, by_layer, in_layers
+from trtllm_export.plan.matching import lost_literals, no_such_target, refuse_target
+from trtllm_export.plan.model import Model
 from trtllm_export.plan.plan import Plan, WeightFile
 from trtllm_export.plan.slots import Slot
-from trtllm_export.sources.checkpoint import Checkpoint
-from trtllm_export.sources.fields import Fields
-from trtllm_export.sources.nemo1 import ACTIVATIONS, describe_nemo1
-from trtllm_export.spec import ModelSpec, describe_field
-from trtllm_export.targets.tensors import whole_tensors
+from trtllm_export.spec import LinearScaling, Llama3Scaling, ModelSpec
+from trtllm_export.targets.quantization import Quantizer
+from trtllm_export.targets.tensors import planned_tensors, unsplit_entries
 
 CONFIG_NAME = "model_config.yaml"
 _PRECISIONS = {"bfloat16": "bf16", "float16": 16, "float32": 32}
-_ACTIVATION_NAMES = {meaning: name for name, meaning in reversed(ACTIVATIONS.items())}
+_ACTIVATIONS = {  # by activation, and whether it is gated
+    ("gelu", False): "gelu",
+    ("gelu_tanh", False): "gelu",
+    ("relu2", False): "squared-relu",
+    ("gelu", True): "geglu",
+    ("gelu_tanh", True): "geglu",
+    ("silu", True): "swiglu",
+    ("relu", True): "reglu",
+}
+# The settings that have a field of their own, which is the same for all layers.
+_CARRIED = (
+    *("layers", "hidden", "vocab", "context", "tied", "scaled_embedding", "norm", "norm_eps"),
+    *("heads", "kv_heads", "head_size", "qk_norm", "rope_base", "rope_share", "rope_interleaved"),
+    *("ffn", "gated", "mlp_bias", "experts", "top_k", "renormalised", "post_norms"),
+)
+_OF_GEMMA2 = ("score_scalar", "score_cap", "logit_cap")
 
 
-def plan_nemo(plan: Plan, checkpoint: Checkpoint) -> None:
-    config = plan.documents[CONFIG_NAME] = nemo_config(checkpoint) | {"precision": _PRECISIONS[plan.dtype]}
-    every = whole_tensors(checkpoint.last_stack, "mcore", plan.dtype, config["layernorm_zero_centered_gamma"])
-    tensors = {entry.name: tensor for entry, tensor in every}
-    if checkpoint.spec.experts:  # Transformer Engine fuses a norm only into a dense MLP
+def plan_nemo(plan: Plan, model: Model, quantizer: Quantizer) -> None:
+    require_nemo_form(model)
+    stack = model.last_stack
+    # Norms keep the source's convention, so that no weight is rounded on the way.
+    zero_centered = stack.views[Slot("final_norm")].parts[0].arithmetic.shift == 1
+    plan.documents[CONFIG_NAME] = _config(stack.spec, zero_centered) | {"precision": _PRECISIONS[plan.dtype]}
+    every = planned_tensors(stack, unsplit_entries(stack, "mcore"), plan.dtype, quantizer, zero_centered=zero_centered)
+    tensors = {entry.name: tensor for (entry, *_), tensor in every}
+    if stack.spec.experts:  # Transformer Engine fuses a norm only into a dense MLP
         tensors = {name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."): it for name, it in tensors.items()}
     plan.files.append(WeightFile("model_weights", tensors))
 
 
-def nemo_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def require_nemo_form(model: Model) -> None:
     """Refuses a model that the config would not bring back."""
-    model, spec = checkpoint.last_stack, checkpoint.spec
+    architecture, spec = model.last_stack.architecture, model.spec
     if spec.stack != "causal":
-        raise refuse_target(model.architecture, "nemo", spec, checkpoint, "T5 models are only read.")
-    # Norms keep the source's convention, so that no weight is rounded on the way.
-    config = _config(spec, zero_centered=model.views[Slot("final_norm")].parts[0].arithmetic.shift == 1)
-    read_back = asdict(replace(describe_nemo1(Fields(config, CONFIG_NAME), is_t5=False).specs[""], vocab=spec.vocab))
-    if lost := [describe_field(spec, name) for name, value in asdict(spec).items() if read_back[name] != value]:
-        cause = f"NeMo 1 cannot express {listing(lost, 'and')}."
-        raise refuse_target(model.architecture, "nemo", spec, checkpoint, cause)
-    return config
+        cause = "T5 models are only read."
+    elif not architecture.nemo:
+        cause = no_such_target(architecture, "nemo")
+    else:
+        lost = differing_settings(spec, build_spec(_carried_settings(spec), model))
+        lacking = [*(describe_fact(spec, name) for name in lost), *lost_literals(architecture, "nemo")]
+        if not lacking:
+            return
+        cause = f"NeMo 1 cannot express {listing(lacking, 'and')}."
+    raise refuse_target(architecture, "nemo", spec, model, cause)
+
+
+def _carried_settings(spec: ModelSpec) -> Facts:
+    """What `_config` states of the spec."""
+    names = (*_CARRIED, *(_OF_GEMMA2 if spec.post_norms else ()))
+    settings = {name: next(filter(None, in_layers(spec.facts[name], 1)), spec.facts[name]) for name in names}
+    settings |= {"qkv_bias": spec.qkv_bias or spec.mlp_bias, "out_bias": spec.mlp_bias}
+    settings["positions"] = "learned" if spec.positions == "learned" else "rope"
+    is_known = (spec.activation, spec.gated) in _ACTIVATIONS
+    settings["activation"] = spec.activation if is_known else "gelu"
+    if isinstance(spec.rope_scaling, LinearScaling | Llama3Scaling):
+        settings["rope_scaling"] = spec.rope_scaling
+    settings["window"] = window = _window(spec)
+    if spec.post_norms:
+        first = _first_windowed_layer(spec)
+        windows = by_layer(window if layer % 2 == first else None for layer in range(spec.layers))
+        settings |= {"scaled_embedding": True, "window": windows}
+    return settings
+
+
+def _window(spec: ModelSpec) -> int | None:
+    return next(filter(None, in_layers(spec.window, 1)), None)
+
+
+def _first_windowed_layer(spec: ModelSpec) -> int:
+    return int(isinstance(spec.window, ByLayer) and spec.window[0] is None)
 
 
 def _config(spec: ModelSpec, zero_centered: bool) -> dict[str, Any]:
-    activation = "gelu" if spec.activation == "gelu_tanh" else spec.activation
     config: dict[str, Any] = {
         "target": "nemo.collections.nlp.models.language_modeling.megatron_gpt_model.MegatronGPTModel",
         "mcore_gpt": True,
@@ -70,7 +115,7 @@ def _config(spec: ModelSpec, zero_centered: bool) -> dict[str, Any]:
         "layernorm_zero_centered_gamma": zero_centered,
         "layernorm_epsilon": spec.norm_eps,
         "qk_layernorm": spec.qk_norm,
-        "activation": _ACTIVATION_NAMES.get((activation, spec.gated), "gelu"),
+        "activation": _ACTIVATIONS[spec.activation, spec.gated],
         "openai_gelu": spec.activation == "gelu_tanh",
         "bias_activation_fusion": False,
         "bias_dropout_add_fusion": False,
@@ -83,7 +128,7 @@ def _config(spec: ModelSpec, zero_centered: bool) -> dict[str, Any]:
         "rotary_percentage": spec.rope_share,
         "rotary_interleaved": spec.rope_interleaved,
     }
-    if (scaling := spec.rope_scaling) and scaling.kind == "linear":
+    if isinstance(scaling := spec.rope_scaling, LinearScaling):
         config["seq_len_interpolation_factor"] = scaling.factor
     elif scaling:
         config |= {
@@ -93,8 +138,8 @@ def _config(spec: ModelSpec, zero_centered: bool) -> dict[str, Any]:
             "high_freq_factor": scaling.high_freq_factor,
             "old_context_len": scaling.original_context,
         }
-    if spec.window:
-        config |= {"window_size": [spec.window - 1, 0], "exact_sliding_window": spec.window}
+    if window := _window(spec):
+        config |= {"window_size": [window - 1, 0], "exact_sliding_window": window}
     if spec.experts:
         config |= {
             "num_moe_experts": spec.experts,
@@ -102,7 +147,7 @@ def _config(spec: ModelSpec, zero_centered: bool) -> dict[str, Any]:
             "moe_router_pre_softmax": not spec.renormalised,
         }
     if spec.post_norms:
-        config["name"] = "megatron_gemma2"
+        config |= {"name": "megatron_gemma2", "window_order": "nemo" if _first_windowed_layer(spec) else "google"}
         config["mcore_customization_config"] = {
             "query_pre_attn_scalar": spec.score_scalar or spec.head_size,
             "attn_logit_softcapping": spec.score_cap,

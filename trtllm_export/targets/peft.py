@@ -2,27 +2,27 @@
 
 from trtllm_export.errors import ExportError
 from trtllm_export.options import TargetOptions
+from trtllm_export.plan.layouts import is_transposed, pack
 from trtllm_export.plan.matching import require_expressible
 from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
-from trtllm_export.plan.slots import entries, is_transposed, pack
-from trtllm_export.sources.checkpoint import Checkpoint
-from trtllm_export.sources.lora import Adapter, updates_by_slot
+from trtllm_export.plan.slots import entries
+from trtllm_export.plan.model import Adapter, Model
 from trtllm_export.targets.planning import split_of
 
 
-def plan_peft(checkpoint: Checkpoint, adapter: Adapter, options: TargetOptions) -> Plan:
+def plan_peft(model: Model, adapter: Adapter, options: TargetOptions) -> Plan:
     split_of(options)
     if options.get("quantize") or options.get("kv_cache"):
-        raise ExportError(f"{checkpoint} is an adapter, which cannot be quantised", "Merge it with --lora to do so.")
-    model, plan = checkpoint.last_stack, Plan("hf", options.get("dtype") or checkpoint.dtype)
-    require_expressible(model.architecture, "hf", model.spec, checkpoint)
-    updates = updates_by_slot(adapter, model, "its own config")
+        raise ExportError(f"{model} is an adapter, which cannot be quantised", "Merge it with --lora to do so.")
+    stack, plan = model.last_stack, Plan("hf", options.get("dtype") or model.dtype)
+    require_expressible(stack.architecture, "hf", stack.spec, model)
+    updates = adapter.updates(stack, "its own config")
     tensors, modules, transposed = {}, [], False
-    for entry in entries(model.architecture, model.spec, "hf"):
+    for entry in entries(stack.architecture, stack.spec, "hf"):
         if entry.slots[0] in updates:
             # Q, K and V each get the fused adapter's A, and their own rows of its B.
-            unturned = entry._replace(layout="in_order") if is_transposed(entry) else entry
-            b = pack(unturned, [updates[slot].left for slot in entry.slots], model.spec)
+            unturned = entry._replace(layouts=[layout for layout in entry.layouts if layout != "transposed"])
+            b = pack(unturned, [updates[slot].left for slot in entry.slots])
             modules.append(entry.name.removesuffix(".weight"))
             transposed |= is_transposed(entry)
             for letter, view in (("A", updates[entry.slots[0]].right), ("B", b)):
@@ -33,7 +33,7 @@ def plan_peft(checkpoint: Checkpoint, adapter: Adapter, options: TargetOptions) 
     short = {module.rpartition(".")[2] for module in modules}
     matched = sum(
         entry.name.removesuffix(".weight").rpartition(".")[2] in short
-        for entry in entries(model.architecture, model.spec, "hf")
+        for entry in entries(stack.architecture, stack.spec, "hf")
     )
     plan.documents["adapter_config.json"] = {
         "peft_type": "LORA",

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from trtllm_export.errors import ExportError
 from trtllm_export.options import TargetOptions, check_options
+from trtllm_export.plan.model import Model
 from trtllm_export.plan.plan import Plan
-from trtllm_export.sources.checkpoint import Checkpoint
 from trtllm_export.storage.pickles import paused_collection
 from trtllm_export.targets.hf import plan_hf
 from trtllm_export.targets.nemo import plan_nemo
@@ -19,29 +19,29 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def plan_export(checkpoint: Checkpoint, *, scales: Scales | None = None, **options: Unpack[TargetOptions]) -> Plan:
+def plan_export(model: Model, *, scales: Scales | None = None, **options: Unpack[TargetOptions]) -> Plan:
     """Without `scales`, an FP8 plan has the right shapes and sizes but cannot be written."""
     check_options(options, TargetOptions)
-    if checkpoint.adapter:
-        base = f" It was trained on {checkpoint.adapter.base}." if checkpoint.adapter.base else ""
+    if model.adapter:
+        base = f" It was trained on {model.adapter.base}." if model.adapter.base else ""
         raise ExportError(
-            f"{checkpoint} is a LoRA adapter, not a model",
+            f"{model} is a LoRA adapter, not a model",
             f"Pass its base model as SOURCE and this as --lora.{base}",
             "To keep it apart as a PEFT adapter, convert it with --format hf.",
         )
-    if checkpoint.faults:
-        raise checkpoint.faults[0]
-    plan = Plan(options.get("format", "trtllm"), options.get("dtype") or checkpoint.dtype)
+    if model.faults:
+        raise model.faults[0]
+    plan = Plan(options.get("format", "trtllm"), options.get("dtype") or model.dtype)
     split = split_of(options)
-    check_quantization(checkpoint, plan, split, options)
+    check_quantization(model, plan, split, options)
     quantizer = Quantizer(options.get("quantize"), options.get("kv_cache"), scales)
     with paused_collection():
         if plan.format == "trtllm":
-            plan_trtllm(plan, checkpoint, split, quantizer)
+            plan_trtllm(plan, model, split, quantizer)
         elif plan.format == "hf":
-            plan_hf(plan, checkpoint, quantizer)
+            plan_hf(plan, model, quantizer)
         else:
-            plan_nemo(plan, checkpoint)
+            plan_nemo(plan, model, quantizer)
     plan.notes = list(dict.fromkeys(plan.notes))
     return plan
 

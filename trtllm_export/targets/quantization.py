@@ -8,13 +8,11 @@ from trtllm_export import __version__
 from trtllm_export.dtypes import FP8, FP8_MAX
 from trtllm_export.errors import ExportError
 from trtllm_export.options import TargetOptions
+from trtllm_export.plan.facts import NEMO_FIELDS
 from trtllm_export.plan.plan import Plan, PlannedTensor
-from trtllm_export.plan.slots import Entry, Slot, entries
+from trtllm_export.plan.slots import Entry, Linear, Slot, entries
+from trtllm_export.plan.model import Model, Stack
 from trtllm_export.plan.views import View
-from trtllm_export.sources.binding import Stack
-from trtllm_export.sources.checkpoint import Checkpoint
-from trtllm_export.sources.fp8_state import Linear
-from trtllm_export.spec import NEMO_FIELDS
 from trtllm_export.targets.splitting import Split
 
 _ALGORITHMS = {"fp8": "FP8", "int8": "W8A16", "int4": "W4A16", None: None}
@@ -33,10 +31,10 @@ class Scales:
     notes: list[str] = field(default_factory=list)
 
 
-def linear_of(slot: Slot, model: Stack) -> Linear | None:
+def linear_of(slot: Slot, stack: Stack) -> Linear | None:
     """The embedding, the head, routers, norms and biases stay as they are."""
     role, parameter, layer, expert = slot
-    site = model.architecture.roles[role].site
+    site = stack.architecture.roles[role].site
     return (layer, site, expert) if site and parameter == "weight" and layer is not None else None
 
 
@@ -55,24 +53,24 @@ class Quantizer:
     def _scale(self, kind: str, key: object) -> float:
         return float(getattr(self._scales, kind)[key]) if self._scales else math.nan
 
-    def dtype_of(self, entry: Entry, model: Stack, dtype: str) -> str:
-        return FP8 if self.fp8 and linear_of(entry.slots[0], model) else dtype
+    def dtype_of(self, entry: Entry, stack: Stack, dtype: str) -> str:
+        return FP8 if self.fp8 and linear_of(entry.slots[0], stack) else dtype
 
-    def divide(self, view: View, entry: Entry, model: Stack) -> View:
-        linear = self.fp8 and linear_of(entry.slots[0], model)
+    def divide(self, view: View, entry: Entry, stack: Stack) -> View:
+        linear = self.fp8 and linear_of(entry.slots[0], stack)
         return view.compute(divisor=self._scale("weights", linear)) if linear else view
 
     def trtllm_config(self) -> dict[str, Any]:
         return {"quantization": self._algorithms} if self.active else {}
 
-    def trtllm_scales(self, experts: list[Entry], model: Stack) -> dict[str, PlannedTensor]:
+    def trtllm_scales(self, experts: list[Entry], stack: Stack) -> dict[str, PlannedTensor]:
         """`experts` are the entries stacked in one tensor, or a dense linear's one."""
-        if not self.active or (linear := linear_of(experts[0].slots[0], model)) is None:
+        if not self.active or (linear := linear_of(experts[0].slots[0], stack)) is None:
             return {}
         (layer, site, expert), module = linear, experts[0].name.removesuffix("weight")
         tensors = {}
         if self.fp8:
-            weights = [self._scale("weights", linear_of(entry.slots[0], model)) for entry in experts]
+            weights = [self._scale("weights", linear_of(entry.slots[0], stack)) for entry in experts]
             tensors[f"{module}weights_scaling_factor"] = _constant(
                 (1,) if expert is None else (len(weights), 1), *weights
             )
@@ -82,13 +80,13 @@ class Quantizer:
             tensors[f"{module.removesuffix('qkv.')}kv_cache_scaling_factor"] = _constant((1,), scale)
         return tensors
 
-    def hf_documents(self, config: dict[str, Any], checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    def hf_documents(self, config: dict[str, Any], model: Model) -> dict[str, dict[str, Any]]:
         """TensorRT-LLM reads hf_quant_config.json. Other loaders read the same from config.json, in ModelOpt's form."""
         if not self.active:
             return {"config.json": config}
-        self._check_unscaled_cache(checkpoint)
-        model = checkpoint.last_stack
-        routers = (it.name for it in entries(model.architecture, model.spec, "hf") if it.slots[0].role == "moe.router")
+        self._check_unscaled_cache(model)
+        stack = model.last_stack
+        routers = (it.name for it in entries(stack.architecture, stack.spec, "hf") if it.slots[0].role == "moe.router")
         excluded = ["lm_head", *(name.removesuffix(".weight") for name in routers)]
         producer = {"name": "trtllm-export", "version": __version__}
         static_fp8 = {"dynamic": False, "num_bits": 8, "type": "float"}
@@ -111,18 +109,18 @@ class Quantizer:
             },
         }
 
-    def _check_unscaled_cache(self, checkpoint: Checkpoint) -> None:
+    def _check_unscaled_cache(self, model: Model) -> None:
         for layer, scale in self._scales.kv.items() if self._scales else ():
             if scale > 1:
                 raise ExportError(
-                    f"{checkpoint} cannot be exported as hf with --kv-cache fp8",
+                    f"{model} cannot be exported as hf with --kv-cache fp8",
                     f"Keys or values of layer {layer} reach {scale * FP8_MAX:,.0f}. The PyTorch backend applies no "
                     f"scale to an FP8 cache, and would clip them at {FP8_MAX:.0f}.",
                     "Leave out --kv-cache, or use --format trtllm.",
                 )
 
-    def hf_scales(self, entry: Entry, model: Stack) -> dict[str, PlannedTensor]:
-        if not self.active or (linear := linear_of(entry.slots[0], model)) is None:
+    def hf_scales(self, entry: Entry, stack: Stack) -> dict[str, PlannedTensor]:
+        if not self.active or (linear := linear_of(entry.slots[0], stack)) is None:
             return {}
         scales = {}
         if self.fp8:
@@ -133,7 +131,7 @@ class Quantizer:
         return {entry.name.removesuffix("weight") + name: _constant((), scale) for name, scale in scales.items()}
 
 
-def check_quantization(checkpoint: Checkpoint, plan: Plan, split: Split, options: TargetOptions) -> None:
+def check_quantization(model: Model, plan: Plan, split: Split, options: TargetOptions) -> None:
     mode, kv_cache = options.get("quantize"), options.get("kv_cache")
     if options.get("calibration") and mode != "fp8" and not kv_cache:
         raise ExportError("--calibration would have no effect", "It goes with --quantize fp8 or --kv-cache fp8.")
@@ -142,7 +140,7 @@ def check_quantization(checkpoint: Checkpoint, plan: Plan, split: Split, options
     weight_only = mode in ("int8", "int4")
     if plan.format == "nemo" or (weight_only and plan.format == "hf"):
         cause = f"--format {plan.format} has no such form. Use --format trtllm."
-    elif checkpoint.spec.stack != "causal":
+    elif model.spec.stack != "causal":
         cause = "TensorRT-LLM's encoder-decoder classes load no quantised checkpoint. Export it in 16 bits."
     elif plan.dtype == "float32":
         cause = "TensorRT-LLM's quantised kernels compute in 16 bits. Pass --dtype bfloat16 or float16."
@@ -151,7 +149,7 @@ def check_quantization(checkpoint: Checkpoint, plan: Plan, split: Split, options
             "TensorRT-LLM loads no folder in which only the cache is quantised. "
             f"Add --quantize fp8, use --format trtllm, or leave out --kv-cache. {KV_CACHE_AT_RUN_TIME}"
         )
-    elif not (cause := _size_problem(checkpoint.last_stack, split) if weight_only else ""):
+    elif not (cause := _size_problem(model.last_stack, split) if weight_only else ""):
         if weight_only:
             plan.notes.append(f"The files stay 16-bit: trtllm-build packs them to {mode} for the GPU that it runs on.")
         if plan.format == "hf":
@@ -162,12 +160,12 @@ def check_quantization(checkpoint: Checkpoint, plan: Plan, split: Split, options
             plan.notes.append("The KV cache's scales are for other loaders: TensorRT-LLM's PyTorch backend uses 1.")
         return
     option = f"--quantize {mode}" if mode else f"--kv-cache {kv_cache}"
-    raise ExportError(f"{checkpoint} cannot be exported with {option}", cause)
+    raise ExportError(f"{model} cannot be exported with {option}", cause)
 
 
-def _size_problem(model: Stack, split: Split) -> str:
+def _size_problem(stack: Stack, split: Split) -> str:
     """A weight-only layer pads itself to a multiple, but the loader does not pad the weights to match."""
-    spec, multiple = model.spec, _WEIGHT_ONLY_MULTIPLE * split.tp
+    spec, multiple = stack.spec, _WEIGHT_ONLY_MULTIPLE * split.tp
     sizes = {NEMO_FIELDS[name]: getattr(spec, name) for name in ("hidden", "q_size", "ffn")}
     sizes["the fused QKV's output size"] = spec.q_size + 2 * max(spec.kv_heads, split.tp) * spec.head_size
     for name, size in sizes.items():

@@ -1,8 +1,10 @@
 """TensorRT-LLM's rules for dividing a model among ranks."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from trtllm_export.errors import ExportError, listing
+from trtllm_export.plan.facts import facts_at
 from trtllm_export.plan.schema import Role
 from trtllm_export.plan.slots import Slot
 from trtllm_export.plan.views import View
@@ -27,31 +29,50 @@ class Split(NamedTuple):
         each = experts // self.ep
         return range(tp_rank % self.ep * each, (tp_rank % self.ep + 1) * each)
 
-    def shard(self, view: View, role: Role, slot: Slot, tp_rank: int, spec: ModelSpec) -> View:
+    def shard(self, view: View, role: Role, slot: Slot, tp_rank: int, kv_heads: int) -> View:
         index, count = (tp_rank, self.tp) if slot.expert is None else (tp_rank // self.ep, self.tp // self.ep)
-        if role.split == "kv_heads" and spec.kv_heads < count:
-            return view.row_shard(index * spec.kv_heads // count, spec.kv_heads)
+        if role.split == "kv_heads" and kv_heads < count:
+            return view.row_shard(index * kv_heads // count, kv_heads)
         if role.split in ("rows", "kv_heads", "vocabulary") or (role.split == "table" and self.parallel_embedding):
             return view.row_shard(index, count)
         # A row-parallel bias is added after the all-reduce, so every rank has all of it.
         return view.column_shard(index, count) if role.split == "columns" and slot.parameter == "weight" else view
 
 
-def _tp_problem(spec: ModelSpec, tp: int, ep: int) -> str | None:
-    if spec.heads % tp:
-        return f"num_attention_heads is {spec.heads}, which {tp} does not divide."
-    if spec.kv_heads % tp and tp % spec.kv_heads:
-        return f"num_query_groups is {spec.kv_heads}, which is neither a multiple nor a divisor of {tp}."
-    if tp % ep:
-        return f"--ep {ep} does not divide --tp {tp}, whose ranks it groups."
-    if spec.ffn % (tp // ep):
-        return f"ffn_hidden_size is {spec.ffn}, which {tp // ep} does not divide."
-    return None
+class SplitSizes(NamedTuple):
+    """The sizes of one layer that ranks share out."""
+
+    heads: int
+    kv_heads: int
+    ffn: int
+
+    def problem(self, tp: int, ep: int = 1) -> str | None:
+        if self.heads % tp:
+            return f"num_attention_heads is {self.heads}, which {tp} does not divide."
+        if self.kv_heads % tp and tp % self.kv_heads:
+            return f"num_query_groups is {self.kv_heads}, which is neither a multiple nor a divisor of {tp}."
+        if tp % ep:
+            return f"--ep {ep} does not divide --tp {tp}, whose ranks it groups."
+        if self.ffn % (tp // ep):
+            return f"ffn_hidden_size is {self.ffn}, which {tp // ep} does not divide."
+        return None
 
 
-def legal_tp_sizes(specs: list[ModelSpec], ep: int = 1) -> list[int]:
-    sizes = range(1, min(specs[0].heads, _LARGEST_TP) + 1)
-    return [tp for tp in sizes if not any(_tp_problem(spec, tp, ep) for spec in specs)]
+def split_sizes(*specs: ModelSpec) -> list[SplitSizes]:
+    """Of each kind of layer."""
+    layers = (
+        facts_at(spec, spec.layer_specs.index(kind)) for spec in specs for kind in dict.fromkeys(spec.layer_specs)
+    )
+    return [SplitSizes(facts["heads"], facts["kv_heads"], facts["ffn"]) for facts in layers]
+
+
+def tp_problem(sizes: Sequence[SplitSizes], tp: int, ep: int = 1) -> str | None:
+    return next(filter(None, (layer.problem(tp, ep) for layer in sizes)), None)
+
+
+def legal_tp_sizes(sizes: Sequence[SplitSizes], ep: int = 1) -> list[int]:
+    most = min(max(layer.heads for layer in sizes), _LARGEST_TP)
+    return [tp for tp in range(1, most + 1) if not tp_problem(sizes, tp, ep)]
 
 
 def check_split(split: Split, specs: list[ModelSpec], pipeline: str, what: object) -> None:
@@ -61,11 +82,11 @@ def check_split(split: Split, specs: list[ModelSpec], pipeline: str, what: objec
         sizes = listing(ep for ep in range(1, experts + 1) if experts % ep == 0)
         cause = f"num_moe_experts is {experts}. Use --ep {sizes}." if experts else "It has no experts. Leave out --ep."
         raise ExportError(f"{what} cannot be split into {split.ep} groups of experts", cause)
+    if problem := tp_problem(split_sizes(*specs), split.tp, split.ep):
+        sizes = listing(legal_tp_sizes(split_sizes(*specs), split.ep), most=20)
+        advice = f"Use --tp {sizes}." if sizes else "Use a smaller --ep."
+        raise ExportError(f"{what} cannot be split {split.tp} ways", f"{problem} {advice}")
     for spec in specs:
-        if problem := _tp_problem(spec, split.tp, split.ep):
-            sizes = listing(legal_tp_sizes(specs, split.ep), most=20)
-            advice = f"Use --tp {sizes}." if sizes else "Use a smaller --ep."
-            raise ExportError(f"{what} cannot be split {split.tp} ways", f"{problem} {advice}")
         if split.pp > 1 and pipeline == "no":
             cause = "TensorRT-LLM's class for it has no pipeline stages. Use --tp instead."
         elif split.pp > spec.layers:

@@ -1,27 +1,64 @@
-"""From an entry of a table to a planned tensor: the steps that all formats share."""
+"""From a table's entries to planned tensors: the steps that all formats share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 
+from trtllm_export.plan.layouts import pack, slot_shapes
+from trtllm_export.plan.model import Stack
 from trtllm_export.plan.plan import PlannedTensor
-from trtllm_export.plan.slots import Entry, Slot, entries, pack
-from trtllm_export.plan.views import View
-from trtllm_export.sources.binding import HEAD, Stack
+from trtllm_export.plan.slots import HEAD, Entry, Slot, entries
+from trtllm_export.plan.views import View, one_below_another
+from trtllm_export.targets.quantization import Quantizer
+
+Shard = Callable[[View, Slot, Entry], View]  # one rank's share of a slot
 
 
-def stored_view(stack: Stack, slot: Slot, zero_centered: bool) -> View:
-    is_factor = stack.architecture.roles[slot.role].norm and slot.parameter == "weight"
-    return stack.views[slot].compute(shift=-1) if is_factor and zero_centered else stack.views[slot]
+def _whole(view: View, slot: Slot, entry: Entry) -> View:
+    return view
 
 
-def planned(entry: Entry, view: View, stack: Stack, dtype: str) -> PlannedTensor:
-    slot = entry.slots[0]
-    is_matrix = slot.parameter == "weight" and len(stack.architecture.roles[slot.role].shape) == 2
-    return PlannedTensor((view.height, view.width) if is_matrix else (view.height,), dtype, view)
+def planned_tensors(
+    stack: Stack,
+    wanted: Iterable[Entry],
+    dtype: str,
+    quantizer: Quantizer,
+    *,
+    zero_centered: bool,
+    float32: Iterable[str] = (),
+    shard: Shard = _whole,
+) -> Iterator[tuple[list[Entry], PlannedTensor]]:
+    """Each tensor, with its one entry or with those of the experts that are stacked in it."""
+    roles = stack.architecture.roles
+
+    def view_of(entry: Entry) -> View:
+        views = []
+        for slot in entry.slots:
+            is_stored_less_one = zero_centered and roles[slot.role].norm and slot.parameter == "weight"
+            view = stack.views[slot].compute(shift=-1) if is_stored_less_one else stack.views[slot]
+            views.append(shard(view, slot, entry))
+        return quantizer.divide(pack(entry, views), entry, stack)
+
+    for group in _by_name(wanted):
+        entry, views = group[0], [view_of(entry) for entry in group]
+        # A view is a matrix, so it has any further axes of the role as its width.
+        inner = slot_shapes(entry, stack.architecture)[0][1:]
+        shape = (views[0].height, *((views[0].width,) if len(inner) == 1 else inner))
+        own_dtype = "float32" if entry.slots[0].role in float32 else quantizer.dtype_of(entry, stack, dtype)
+        yield (
+            group,
+            PlannedTensor((len(group), *shape) if entry.stacked else shape, own_dtype, one_below_another(views)),
+        )
 
 
-def whole_tensors(stack: Stack, format: str, dtype: str, zero_centered: bool) -> Iterator[tuple[Entry, PlannedTensor]]:
-    """The tensors of a format that is not split, and that leaves a tied head out."""
-    for entry in entries(stack.architecture, stack.spec, format):
-        if not (stack.spec.tied and entry.slots == [HEAD]):
-            view = pack(entry, [stored_view(stack, slot, zero_centered) for slot in entry.slots], stack.spec)
-            yield entry, planned(entry, view, stack, dtype)
+def _by_name(wanted: Iterable[Entry]) -> Iterator[list[Entry]]:
+    for _, of_layer in groupby(wanted, lambda entry: entry.slots[0].layer):
+        groups: dict[str, list[Entry]] = {}
+        for entry in of_layer:
+            groups.setdefault(entry.name, []).append(entry)
+        yield from groups.values()
+
+
+def unsplit_entries(stack: Stack, format: str) -> Iterator[Entry]:
+    """Those of a format that is not split into ranks, and that leaves a tied head out."""
+    every = entries(stack.architecture, stack.spec, format)
+    return (entry for entry in every if not (stack.spec.tied and entry.slots == [HEAD]))

@@ -10,7 +10,6 @@ from trtllm_export.errors import listing
 from trtllm_export.sources import hub
 from trtllm_export.sources.tokenizers.byte_level import TekkenVocabulary
 from trtllm_export.sources.tokenizers.folders import (
-    VOCABULARY_FILES,
     bare_tokenizer,
     open_hub_tokenizer,
     open_tokenizer,
@@ -19,13 +18,11 @@ from trtllm_export.sources.tokenizers.folders import (
 )
 from trtllm_export.sources.tokenizers.generation import (
     clean_generation,
-    merge_generation,
     read_generation,
-    within,
     without_defaults,
 )
 from trtllm_export.sources.tokenizers.nemo_additions import apply_additions
-from trtllm_export.sources.tokenizers.nemo_section import STOCK, Section, read_section
+from trtllm_export.sources.tokenizers.nemo_section import STOCK, Section
 from trtllm_export.sources.tokenizers.sentencepiece_model import SentencePieceVocabulary
 from trtllm_export.sources.tokenizers.tokenizer import NoTokenizer, Tokenizer
 from trtllm_export.sources.tokenizers.vocabulary import Json, Vocabulary
@@ -33,42 +30,29 @@ from trtllm_export.sources.tokenizers.wordpiece import WordPieceVocabulary, bert
 from trtllm_export.storage.files import File, Folder
 
 LIBRARIES = ("huggingface", "sentencepiece", "megatron", "tiktoken")
-SAVED_FOLDERS = {"nemo2": "nemo_tokenizer", "bridge": "tokenizer"}
 
 
-def find_tokenizer(
-    format: str, document: Mapping[str, Any], folder: Folder, override: str | os.PathLike[str] | None = None
+def find_named_tokenizer(
+    section: Section, document: Mapping[str, Any], folder: Folder, override: str | os.PathLike[str] | None
 ) -> Tokenizer:
-    """`document` is the whole config of the "nemo1", "lightning", "nemo2", "bridge" or "hf" source in `folder`."""
-    if format == "hf":
-        tokenizer = read_folder(folder) if override is None else open_tokenizer(override)
-        if tokenizer is None:
-            raise NoTokenizer.because(folder, f"It has no {listing(VOCABULARY_FILES)}.")
-        if isinstance(vocab := document.get("vocab_size"), int):
-            tokenizer.append_unlisted(vocab)
-    else:
-        section = read_section(format, document, folder)
-        tokenizer = _find_stored(format, section, folder) if override is None else open_tokenizer(override)
-        apply_additions(tokenizer, section, document, folder)
-    tokenizer.defaults = merge_generation(tokenizer.defaults, stored_generation(format, document, folder))
+    """The tokenizer that a NeMo or Bridge config names, with what the config adds to it."""
+    tokenizer = _find_stored(section, folder) if override is None else open_tokenizer(override)
+    apply_additions(tokenizer, section, document, folder)
     return tokenizer
 
 
-def stored_generation(format: str, document: Mapping[str, Any], folder: Folder) -> Json:
-    """The generation defaults and special ids that a source stores apart from its tokenizer."""
-    generation: Json = {}
-    if format == "hf":
-        generation = read_generation(folder, document)
-    elif format in SAVED_FOLDERS:
-        config = document.get("config" if format == "nemo2" else "model")
-        inline = config.get("generation_config") if isinstance(config, dict) else None
-        if isinstance(inline, dict):
-            generation = _referenced_generation(inline, folder)
-        elif artifacts := folder.folder("artifacts"):
-            generation = read_generation(artifacts, {})
-    elif _find_file(folder, read_section(format, document, folder).portable_copy):
-        generation = read_generation(folder, {})
-    return within(generation, 1 << 32)
+def portable_generation(section: Section, folder: Folder) -> Json:
+    """Only the archives that we wrote hold generation defaults."""
+    return read_generation(folder, {}) if _find_file(folder, section.portable_copy) else {}
+
+
+def configured_generation(config: Any, folder: Folder) -> Json:
+    """The generation defaults of a NeMo 2 or Bridge model's config."""
+    inline = config.get("generation_config") if isinstance(config, dict) else None
+    if isinstance(inline, dict):
+        return _referenced_generation(inline, folder)
+    artifacts = folder.folder("artifacts")
+    return read_generation(artifacts, {}) if artifacts else {}
 
 
 def _referenced_generation(entry: Json, folder: Folder) -> Json:
@@ -80,10 +64,10 @@ def _referenced_generation(entry: Json, folder: Folder) -> Json:
     return without_defaults(clean_generation(values if isinstance(values, dict) else entry, folder))
 
 
-def _find_stored(format: str, section: Section, folder: Folder) -> Tokenizer:
+def _find_stored(section: Section, folder: Folder) -> Tokenizer:
     if _find_file(folder, section.portable_copy) and (tokenizer := read_folder(folder)):
         return tokenizer
-    saved = folder.folder(SAVED_FOLDERS.get(format, ""))
+    saved = folder.folder(section.saved_folder)
     for holder in filter(None, (_find_folder(folder, section.name), saved)):
         if section.library in ("huggingface", "") and (tokenizer := read_folder(holder)):
             return tokenizer

@@ -1,7 +1,7 @@
 """The `tokenizer` sections of NeMo 1, NeMo 2 and Megatron-Bridge configs, in common terms."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trtllm_export.sources.fields import Fields
@@ -38,6 +38,7 @@ class Section:
     vocab: str = ""
     merges: str = ""
     portable_copy: str = ""
+    saved_folder: str = ""  # where this kind of checkpoint keeps a Hugging Face tokenizer
     special_tokens: list[tuple[str | None, str]] = field(default_factory=list)  # (role, token), in NeMo's order
     chat_template: str | Json | None = None
     tekken: TekkenLayout = field(default_factory=TekkenLayout)
@@ -64,11 +65,24 @@ def _tokens(fields: Fields, name: str) -> list[tuple[str | None, str]]:
     return [(role if role in ROLES else None, token) for role, tokens in entries for token in as_list(tokens) if token]
 
 
-def read_section(format: str, document: Mapping[str, Any], where: object) -> Section:
-    fields = tokenizer_fields(document, where)
-    section = {"nemo2": _nemo2, "bridge": _bridge}.get(format, _nemo1)(fields)
-    if format == "bridge" and not section.name and section.library in ("", "huggingface"):
+def read_nemo1_section(document: Mapping[str, Any], where: object) -> Section:
+    return _read_section(_nemo1, document, where)
+
+
+def read_nemo2_section(document: Mapping[str, Any], where: object) -> Section:
+    return replace(_read_section(_nemo2, document, where), saved_folder="nemo_tokenizer")
+
+
+def read_bridge_section(document: Mapping[str, Any], where: object) -> Section:
+    section = replace(_read_section(_bridge, document, where), saved_folder="tokenizer")
+    if not section.name and section.library in ("", "huggingface"):
         section.name = _path(Fields(document, where).section("model"), "hf_model_id")
+    return section
+
+
+def _read_section(read: Callable[[Fields], Section], document: Mapping[str, Any], where: object) -> Section:
+    fields = tokenizer_fields(document, where)
+    section = read(fields)
     section.chat_template = fields.get("chat_template", str | Json, None)
     if section.library != "sentencepiece":  # which adds them as they are listed
         order = [*ROLES, None]

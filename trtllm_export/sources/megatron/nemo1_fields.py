@@ -1,15 +1,16 @@
 """model_config.yaml of NeMo 1, for GPT and T5 models."""
 
-import re
 from typing import Any
 
 from trtllm_export.errors import ExportError
-from trtllm_export.sources import megatron
-from trtllm_export.sources.fields import Description, Fields, make_spec
+from trtllm_export.plan.facts import Facts, build_spec
+from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.megatron import plain_fields, shared_fields
+from trtllm_export.sources.source import Description
 from trtllm_export.spec import ModelSpec, Positive, Size
 
 _GATED = {"geglu": "gelu", "swiglu": "silu", "reglu": "relu"}
-ACTIVATIONS = {
+_ACTIVATIONS = {
     "gelu": ("gelu", False),
     "squared-relu": ("relu2", False),
     **{prefix + name: (activation, True) for prefix in ("", "fast-") for name, activation in _GATED.items()},
@@ -21,65 +22,63 @@ _PRECISIONS = {
 }
 
 
-def refuse_other_models(fields: Fields) -> None:
-    target = fields.get("target", str, "")
-    if target.startswith("nemo.") and not re.search("GPT|T5", target.rpartition(".")[2]):
-        raise ExportError(
-            f"{fields.what} holds a {target.rpartition('.')[2]}, which is not supported",
-            f"Its target is {target}. Only Megatron GPT and T5 language models can be exported.",
-        )
-    if "falcon" in fields.get("name", str, ""):
-        raise fields.unsupported("name", "Falcon's parallel attention and MLP have no mapping table.")
+# In mcore_customization_config: the fields that only Falcon's layers read, and those that only Gemma 2's do.
+_OF_ONE_FAMILY = (
+    *("new_decoder_architecture", "parallel_attention"),
+    *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
+)
+# Megatron-Core's names for what NeMo 1 calls something else.
+_CORE_NAMES = ("add_bias_linear", "add_qkv_bias", "gated_linear_unit", "activation_func")
 
 
-def describe_nemo1(fields: Fields, is_t5: bool) -> Description:
+def describe_nemo1(fields: Fields, is_t5: bool, is_mcore: bool) -> Description:
     description = Description(
         {},
         precision=_PRECISIONS.get(str(fields.get("precision", Any, ""))),
         stated_vocab=fields.get("override_vocab_size", Size, None),
-        vocab_multiple=megatron.vocab_multiple(fields),
-        heads_by_rank=fields.get("megatron_legacy", bool, False),
+        vocab_multiple=shared_fields.vocab_multiple(fields),
     )
-    fields.asked.add("mcore_gpt")  # the tensors' names tell
+    fields.asked.update(["mcore_gpt", "megatron_legacy"])  # both say how the tensors are stored
     if is_t5:
         description.specs = {stack: _t5_stack(fields, stack, description) for stack in ("encoder", "decoder")}
         _check_t5(fields, *description.specs.values())
     else:
-        description.specs = {"": _gpt(fields, description)}
+        description.specs = {"": _gpt(fields, description, is_mcore)}
     description.unknown += fields.unknown()
     return description
 
 
-def _layer_fields(fields: Fields, description: Description) -> dict[str, Any]:
-    activation, gated = fields.choice("activation", ACTIVATIONS, "gelu")
+def _layer_settings(fields: Fields, description: Description, is_mcore: bool) -> Facts:
+    activation, gated = fields.choice("activation", _ACTIVATIONS, "gelu")
     fused = fields.get("bias_activation_fusion", bool, fields.get("bias_gelu_fusion", bool, True))
     tanh = fields.get("openai_gelu", bool, False) or fused  # the fused kernel has only that form
     bias = fields.get("bias", bool, True)
-    return megatron.shared_fields(fields, description) | {
+    return shared_fields.read_layers(fields, description, gated, is_mcore) | {
         "activation": "gelu_tanh" if activation == "gelu" and tanh else activation,
-        "gated": gated,
         "qkv_bias": fields.get("qkv_bias", bool, False) or bias,
         "out_bias": bias,
         "mlp_bias": bias,
     }
 
 
-def _gpt(fields: Fields, description: Description) -> ModelSpec:
+def _gpt(fields: Fields, description: Description, is_mcore: bool) -> ModelSpec:
     llama3 = fields.get("scale_positional_embedding", bool, False)
     factor = fields.get("scale_factor", Positive, 8.0)
-    values = _layer_fields(fields, description) | {
-        "context": megatron.context_length(fields, description, "seq_length", "encoder_seq_length"),
+    values = _layer_settings(fields, description, is_mcore)
+    values |= {
+        "context": shared_fields.context_length(fields, description, "seq_length", "encoder_seq_length"),
         "rope_base": fields.get("rotary_base", Positive, 10000.0),
         "rope_share": fields.get("rotary_percentage", Positive, 1.0),
-        "rope_scaling": megatron.rope_scaling(fields, factor if llama3 else None, description),
-        "window": megatron.window(fields, description),
+        "rope_scaling": shared_fields.rope_scaling(fields, factor if llama3 else None, description),
+        "window": shared_fields.window(fields, description, values["layers"]),
         "scaled_embedding": fields.get("apply_embedding_scaling", bool, False),
     }
+    custom = fields.section("mcore_customization_config")
     if fields.get("name", str, "") == "megatron_gemma2":
-        values |= megatron.gemma2_fields(fields.section("mcore_customization_config"), description)
-    else:
-        fields.require_plain({"mcore_customization_config": ({},)})
-    spec = make_spec(values, fields.what)
+        values |= shared_fields.gemma2(fields, custom, values, description)
+    if is_mcore:
+        _check_customization(fields, custom, description)
+    spec = build_spec(values, fields.what)
     if llama3 and spec.context <= 8192:
         description.notes.append(
             f"scale_positional_embedding is true with a context of only {spec.context}. NeMo's converter gave Llama "
@@ -94,6 +93,16 @@ def _gpt(fields: Fields, description: Description) -> ModelSpec:
     return spec
 
 
+def _check_customization(fields: Fields, custom: Fields, description: Description) -> None:
+    """NeMo lays this section over Megatron-Core's config, so a field there overrules the one that we have read."""
+    custom.asked.update(_OF_ONE_FAMILY)
+    custom.require_plain(plain_fields.ALWAYS)
+    for name in custom.values.keys() - custom.asked:
+        if name in (*fields.asked, *_CORE_NAMES) and custom.get(name, Any, None) != fields.values.get(name):
+            raise custom.unsupported(name, "State it among the model's own fields, and remove it from this section.")
+    description.unknown += custom.unknown()
+
+
 def _t5_stack(top: Fields, stack: str, description: Description) -> ModelSpec:
     """Up to NeMo 1.10, one flat config serves both stacks."""
     nested = top.section(stack)
@@ -102,9 +111,9 @@ def _t5_stack(top: Fields, stack: str, description: Description) -> ModelSpec:
     fields.require_plain({"arch": ("transformer",), "relative_position_bias_self_attention_only": (True,)})
     top.asked.add("share_token_embeddings")  # both tables are stored either way
     tied = top.get("share_decoder_tokens_head_embeddings", bool, True) and stack == "decoder"
-    values = _layer_fields(fields, description) | {
+    values = _layer_settings(fields, description, is_mcore=False) | {
         "stack": stack,
-        "context": megatron.context_length(top, description, "seq_length"),
+        "context": shared_fields.context_length(top, description, "seq_length"),
         "tied": tied,
         "head_bias": top.get("tokens_head_bias", bool, True) and tied,
     }
@@ -115,7 +124,7 @@ def _t5_stack(top: Fields, stack: str, description: Description) -> ModelSpec:
     }
     if nested.values:
         description.unknown += nested.unknown()
-    return make_spec(values | (relative if values["positions"] == "relative" else {}), top.what)
+    return build_spec(values | relative, top.what)
 
 
 def _check_t5(fields: Fields, encoder: ModelSpec, decoder: ModelSpec) -> None:

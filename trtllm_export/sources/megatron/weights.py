@@ -1,13 +1,12 @@
 """Megatron's weights in any storage, brought to one form: a name for each layer's and each expert's own tensor."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtllm_export import limits
 from trtllm_export.errors import ExportError, damaged
 from trtllm_export.sources.fields import Fields
-from trtllm_export.sources.locate import Location
-from trtllm_export.sources.rank_files import read_rank_files
+from trtllm_export.sources.megatron.rank_files import read_rank_files
 from trtllm_export.spec import Size
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import Folder
@@ -15,6 +14,12 @@ from trtllm_export.storage.tensors import StoredTensor, Weights
 from trtllm_export.storage.torch_dist import read_torch_dist
 from trtllm_export.storage.zarr import read_zarr
 
+SITES = {
+    "self_attention.linear_qkv": "qkv",
+    "self_attention.linear_proj": "dense",
+    "mlp.linear_fc1": "fc",
+    "mlp.linear_fc2": "proj",
+}
 _WRAPPERS = re.compile(r"^(?:(?:model|module)\.)+|(?<=^enc_dec_model\.)module\.")
 _STACKED = re.compile(r"(decoder\.layers\.)(\D.*)")
 
@@ -25,28 +30,21 @@ def _reason_to_skip(name: str) -> str | None:
     return "training state" if name.startswith(("rng_state", "common_state", "rerun_state")) else None
 
 
-def read_megatron_weights(location: Location, fields: Fields) -> tuple[Weights, int]:
-    """The weights, and into how many [gate; up] pairs the saving ranks cut each gated matrix."""
-    root = location.folder
-    if location.format == "nemo2":
-        folder = root.folder("weights") or (root if root.file(".metadata") else None)
-        if folder is None:
-            raise ExportError(f"{root} lacks weights/", "Copy the whole checkpoint again.")
-        return _read_distributed(folder)
-    if location.format == "bridge" or (location.format == "lightning" and not location.name):
-        return _read_distributed(root)
-    if location.format == "nemo1" and (folder := root.folder("model_weights")):
-        return _read_distributed(folder.folder("weights") or folder)
+class SavedWeights(NamedTuple):
+    weights: Weights
+    saved_tp: int  # into how many [gate; up] pairs the saving ranks cut each gated matrix
+
+
+def read_ranks(folder: Folder, name: str, fields: Fields) -> SavedWeights:
     tp, pp = (fields.get(f"{kind}_model_parallel_size", Size, 1) for kind in ("tensor", "pipeline"))
-    name = location.name or "model_weights.ckpt"
-    return read_rank_files(root, name, (tp, pp), fields.get("num_layers", Size, 0), _reason_to_skip)
+    return SavedWeights(*read_rank_files(folder, name, (tp, pp), fields.get("num_layers", Size, 0), _reason_to_skip))
 
 
-def _read_distributed(folder: Folder) -> tuple[Weights, int]:
+def read_distributed(folder: Folder) -> SavedWeights:
     description = folder.file("metadata.json")
     backend: Any = read_json(description).get("sharded_backend") if description else "torch_dist"
     if backend == "torch_dist":
-        return read_torch_dist(folder, _reason_to_skip), 1
+        return SavedWeights(read_torch_dist(folder, _reason_to_skip), 1)
     if backend != "zarr":
         raise ExportError(f"{folder} has the unsupported sharded_backend {backend}", "Supported: torch_dist and zarr.")
     weights = read_zarr(folder, _reason_to_skip)
@@ -57,7 +55,7 @@ def _read_distributed(folder: Folder) -> tuple[Weights, int]:
         )
         for end in ("layers.self_attention.linear_qkv.weight", "layers.mlp.linear_fc1.weight")
     )
-    return weights, fc1 if fc1 == qkv > 1 else 1
+    return SavedWeights(weights, fc1 if fc1 == qkv > 1 else 1)
 
 
 def bare_name(name: str) -> str:

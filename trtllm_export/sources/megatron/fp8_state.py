@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trtllm_export.dtypes import FP8_MAX
-from trtllm_export.sources.lora import SITES
-from trtllm_export.sources.megatron_weights import bare_name
+from trtllm_export.plan.slots import Linear
+from trtllm_export.sources.megatron.weights import SITES, bare_name
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
 from trtllm_export.storage.torch_zip import TorchFile, is_tensor
 
-Linear = tuple[int, str, int | None]  # layer, site, expert
 _KEY = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.*)\._extra_state/shard_([\d.]+)_[\d.]+")
 
 
@@ -70,8 +69,8 @@ def _decode(saved: TorchFile) -> tuple[Any, Callable[[Any], bytes]]:
             members = {it.filename.partition("/")[2]: inner.read(it) for it in inner.infolist() if not it.compress_type}
         except zipfile.BadZipFile as error:
             raise ValueError(error) from error
-        return load_pickle(members["data.pkl"])[0], lambda storage: members[f"data/{storage[2]}"]
-    if is_tensor(value) and (payload := saved.read(f"data/{value.args[0][2]}")):  # version 2: a bare pickle
+        return load_pickle(members["data.pkl"])[0], lambda storage: members["data/" + storage[2]]
+    if is_tensor(value) and (payload := saved.read("data/" + value.args[0][2])):  # version 2: a bare pickle
         return load_pickle(payload)[0], lambda storage: _legacy_storage(storage.args[0])
     return None, bytes
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from trtllm_export.errors import ExportError, damaged
-from trtllm_export.sources.locate import RANK_FOLDER
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import parsing
 from trtllm_export.storage.tensors import StoredTensor, Weights, join
 from trtllm_export.storage.torch_zip import TorchFile
 
+RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d{1,4})(?:_pp_rank_(\d{1,4}))?")
 # How Megatron splits a tensor between ranks. Every rank has a copy of the rest.
 _BY_COLUMNS = re.compile(
     r"(linear_proj|linear_fc2|attention\.dense|dense_4h_to_h|(dense_attention|4htoh)_adapter\.linear_in)\.weight$"

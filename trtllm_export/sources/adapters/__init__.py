@@ -1,0 +1,1 @@
+"""Adapters, as low-rank updates to a base model."""

@@ -1,0 +1,84 @@
+"""A Hugging Face config, read by running its table's config backwards."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from trtllm_export.errors import ExportError, listing
+from trtllm_export.plan.config_values import DERIVED
+from trtllm_export.plan.configs import UnreadableKey, read_config
+from trtllm_export.plan.matching import describe_facts, unmet_by
+from trtllm_export.plan.schema import HF_CLASS_KEYS, Architecture, Target
+from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.hf.spellings import in_table_keys
+from trtllm_export.sources.source import Description
+from trtllm_export.storage.documents import as_list
+
+# Keys that transformers heeds in any class, or that other loaders do, with the values that leave the model as it is.
+_PLAIN: dict[str, tuple[Any, ...]] = {
+    "configuration_files": ([],),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "partial_rotary_factor": (1,),
+    "per_layer_config": ({}, []),
+    "pruned_heads": ({},),
+    "quantization_config": (),
+}
+
+
+def describe_hf(original: Fields, tables: Sequence[Architecture]) -> Description:
+    architecture, target = _table_of(original, tables)
+    _require_language_model(original, target)
+    fields = Fields(in_table_keys(original, target), original.what)
+    fields.asked = original.asked
+    literals = {key: (value,) for key, value in (target.plain | target.literals).items() if key not in HF_CLASS_KEYS}
+    fields.require_plain({key: values for key, values in _PLAIN.items() if key not in target.meanings} | literals)
+    fields.asked.update(target.meanings, target.harmless)
+    try:
+        spec = read_config(target, fields.values, fields.what)
+    except UnreadableKey as error:
+        raise fields.unsupported(error.key, error.cause) from error
+    if wrong := unmet_by(spec, architecture.when):
+        keys = [key for key, name in target.meanings.items() if name[1:].removeprefix("hf_") in wrong]
+        see = f" See {listing(keys, 'and')}." if keys else ""
+        raise ExportError(
+            f"{fields.what} does not fit the {architecture.name} table", f"It has {describe_facts(spec, wrong)}.{see}"
+        )
+    kinds = fields.get("layer_types", Any, None)
+    if "layer_types" not in target.meanings and kinds not in (None, DERIVED["layer_types"].write(spec)):
+        raise fields.unsupported("layer_types", "This class gives all its layers the same window.")
+    fields.asked.add("sliding_window")  # a class without windows pays it no heed
+    return Description(
+        {"": spec},
+        precision=fields.get("dtype", str, fields.get("torch_dtype", str, None)),
+        stated_vocab=spec.vocab,
+        architecture=architecture,
+        zero_centered=target.zero_centered,
+        unknown=[name for name in fields.unknown() if name in original.values],
+    )
+
+
+def _table_of(fields: Fields, tables: Sequence[Architecture]) -> tuple[Architecture, Target]:
+    model_type = fields.get("model_type", str)
+    if model_type == "mistral" and "layer_types" in fields.values:
+        model_type = "ministral"  # as transformers' AutoConfig has it
+    known = {table.hf.config["model_type"]: (table, table.hf) for table in reversed(tables) if table.hf}
+    if model_type not in known:
+        raise fields.unsupported("model_type", f"There are tables for {listing(sorted(map(str, known)), 'and', 30)}.")
+    return known[model_type]
+
+
+def _require_language_model(fields: Fields, target: Target) -> None:
+    """transformers goes by model_type alone, and trainers save the names of their wrappers, such as FSDP's."""
+    usual = str(as_list(target.config["architectures"])[0])
+    without_head = re.sub("(ForCausalLM|LMHeadModel)$", "(Text)?Model", usual)
+    for name in fields.get("architectures", list[str], []):
+        if not re.search(f"(ForCausalLM|LMHeadModel|{without_head})$", name, re.IGNORECASE):
+            raise fields.unsupported("architectures", f"Only {usual}, the language model, can be exported.")
+    own_class = fields.get("auto_map", dict[str, Any], {}).get("AutoModelForCausalLM", usual)
+    if str(own_class).rpartition(".")[2] != usual:
+        raise fields.unsupported(
+            "auto_map",
+            f"The model has code of its own, which is never run. If it computes just what {usual} does, "
+            "pass --set auto_map=null.",
+        )

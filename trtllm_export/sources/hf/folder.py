@@ -1,0 +1,88 @@
+"""A Hugging Face folder."""
+
+import re
+from collections.abc import Sequence
+
+from trtllm_export.errors import ExportError, listing
+from trtllm_export.options import PathArg
+from trtllm_export.plan.schema import Architecture
+from trtllm_export.plan.slots import EMBEDDING, HEAD, entries
+from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.hf.config import describe_hf
+from trtllm_export.sources.hf.weights import read_hf_weights
+from trtllm_export.sources.source import Contents, Document, Source
+from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
+from trtllm_export.sources.tokenizers.folders import VOCABULARY_FILES, read_folder
+from trtllm_export.sources.tokenizers.generation import read_generation
+from trtllm_export.spec import ModelSpec
+from trtllm_export.storage.documents import read_json
+from trtllm_export.storage.files import File, Folder
+from trtllm_export.storage.tensors import StoredTensor
+
+# What torch.compile, activation checkpointing and FSDP put into the names of the modules that they wrap.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+class HuggingFace(Source):
+    format = "hf"
+    title = "Hugging Face"
+    config_name = "config.json"
+    weight_names = r".*\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?"
+    tying_field = "tie_word_embeddings"
+    window_order_field = "layer_types"
+    window_orders = ("'[sliding_attention, full_attention]'", "'[full_attention, sliding_attention]'")
+
+    def read_document(self) -> tuple[File, Document]:
+        file = self.folder.require(self.config_name)
+        document = read_json(file)
+        if "architecture" in document or "pretrained_config" in document:
+            raise ExportError(f"{self} is already in TensorRT-LLM's form", "Convert the model that it was made from.")
+        return file, document
+
+    def read_contents(self, fields: Fields, document: Document, tables: Sequence[Architecture]) -> Contents:
+        if self.folder.file("hf_quant_config.json"):
+            raise ExportError(f"{self} is quantised", "Convert the 16-bit model that it was made from.")
+        refuse_adapter_beside(self.folder)
+        stated_file = fields.get("transformers_weights", str, None)
+        description = describe_hf(fields, tables)
+        weights = read_hf_weights(self.folder, stated_file)
+        assert description.architecture is not None
+        tensors = _under_table_names(weights.tensors, description.architecture, description.specs[""])
+        return Contents(description, weights, tensors, "hf")
+
+    def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
+        tokenizer = read_folder(self.folder) if override is None else open_tokenizer(override)
+        if tokenizer is None:
+            raise NoTokenizer.because(self.folder, f"It has no {listing(VOCABULARY_FILES)}.")
+        if isinstance(vocab := document.get("vocab_size"), int):
+            tokenizer.append_unlisted(vocab)
+        return tokenizer
+
+    def find_generation(self, document: Document) -> Document:
+        return read_generation(self.folder, document)
+
+
+def refuse_adapter_beside(folder: Folder) -> None:
+    if folder.file("adapter_config.json"):
+        raise ExportError(
+            f"{folder} holds a PEFT adapter beside the model, in adapter_config.json",
+            "transformers applies it on loading, so the model alone would be another model.",
+            "Merge it with peft's merge_and_unload, or move adapter_config.json away to have the base model.",
+        )
+
+
+def _under_table_names(
+    stored: dict[str, StoredTensor], architecture: Architecture, spec: ModelSpec
+) -> dict[str, StoredTensor]:
+    assert architecture.hf is not None
+    tensors = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+    outside = {entry.slots[0]: entry.name for entry in entries(architecture, spec, "hf", layers=())}
+    # Some models are saved without the module that holds the head.
+    prefix = architecture.hf.optional_prefix
+    if not any(name.startswith(prefix) for name in tensors):
+        tensors = {name if name in outside.values() else prefix + name: it for name, it in tensors.items()}
+    # Of two tied tensors, a saver may keep either.
+    embedding, head = outside.get(EMBEDDING, ""), outside.get(HEAD, "")
+    if spec.tied and head in tensors and embedding not in tensors:
+        tensors[embedding] = tensors.pop(head)
+    return tensors

@@ -1,0 +1,41 @@
+"""The weight files of a Hugging Face folder, chosen as transformers chooses them."""
+
+from trtllm_export import limits
+from trtllm_export.errors import ExportError, damaged
+from trtllm_export.storage.documents import read_json
+from trtllm_export.storage.files import File, Folder
+from trtllm_export.storage.pickles import parsing
+from trtllm_export.storage.safetensors import read_safetensors
+from trtllm_export.storage.tensors import StoredTensor, Weights
+from trtllm_export.storage.torch_zip import TorchFile
+
+_INDEX = ".index.json"
+_USUAL = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
+
+
+def read_hf_weights(folder: Folder, stated: str | None = None) -> Weights:
+    """`stated` is the config's `transformers_weights`, which names the file or the index."""
+    name = stated or next(filter(folder.file, _USUAL), None)
+    if name is None:
+        raise ExportError(
+            f"{folder} has a config.json but no weights", "Expected model.safetensors or pytorch_model.bin."
+        )
+    files = [folder.require(name)]
+    if name.endswith(_INDEX):
+        with parsing(files[0], "an index of weight files"):
+            shards = set(map(str, read_json(files[0], limits.INDEX_BYTES)["weight_map"].values()))
+        files = [folder.require(shard) for shard in sorted(shards)]
+    is_safetensors = name.removesuffix(_INDEX).endswith(".safetensors")
+    weights = Weights("safetensors" if is_safetensors else "torch", {}, files)
+    for file in files:
+        tensors = read_safetensors(file) if is_safetensors else _read_torch(file)
+        if twice := tensors.keys() & weights.tensors.keys():
+            raise damaged(folder, f"{min(twice)} is stored in two files")
+        weights.tensors |= tensors
+    return weights
+
+
+def _read_torch(file: File) -> dict[str, StoredTensor]:
+    saved = TorchFile(file)
+    with parsing(file, "a state dict"):
+        return {str(name): saved.tensor(record, name) for name, record in saved.value.items()}

@@ -1,0 +1,10 @@
+"""Every kind of source. Where a folder would do for two, the first wins."""
+
+from trtllm_export.sources.hf.folder import HuggingFace
+from trtllm_export.sources.megatron.bridge import Bridge
+from trtllm_export.sources.megatron.lightning import Lightning
+from trtllm_export.sources.megatron.nemo1 import Nemo1
+from trtllm_export.sources.megatron.nemo2 import Nemo2
+from trtllm_export.sources.source import Source
+
+KINDS: tuple[type[Source], ...] = (Nemo1, Nemo2, Bridge, HuggingFace, Lightning)

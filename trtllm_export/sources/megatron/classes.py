@@ -1,0 +1,56 @@
+"""What the class names in a NeMo 2 or Bridge config say. A user's own class says nothing, whatever it is called."""
+
+import re
+from collections.abc import Sequence
+
+from trtllm_export.errors import ExportError
+from trtllm_export.sources.fields import Fields
+
+_NVIDIA = ("nemo.collections.", "megatron.")
+_UNSUPPORTED = {
+    "Mamba": r"\.ssm\.|mamba|nemotron_?h(?!etero)",
+    "DeepSeek": "deepseek",
+    "Hyena": "hyena",
+    "Llama 4": "llama4",
+    "GPT-OSS": "gpt_?oss",
+    "multimodal": r"\.vlm\.|\.speechlm|\.avlm\.|\.diffusion\.|_vl\b|neva|llava|mllama",
+    "BERT": r"\.bert\.",
+    "NeMo 2 T5": r"\.t5[._]",
+    "embedding or reranker": "embedding|rerank",
+}
+_GEMMA = re.compile(
+    r"nemo\.collections\.llm\.gpt\.model\.gemma[23]?\.(Code)?Gemma[23]?(Model|Config(\d+B)?)"
+    r"|megatron\.bridge\.models\.gemma\.gemma[23]?_provider\.(Code)?Gemma[23]?ModelProvider(\d+B)?"
+)
+_IMPORTER_DROPS = {
+    "nemo.collections.llm.gpt.model.starcoder2": "the sliding window",
+    "nemo.collections.llm.gpt.model.phi3mini": "the sliding window and any RoPE scaling",
+}
+
+
+def refuse_other_models(fields: Fields, names: Sequence[str]) -> None:
+    for name in (name for name in names if name.startswith(_NVIDIA)):
+        for kind, pattern in _UNSUPPORTED.items():
+            if re.search(pattern, name.lower()):
+                raise ExportError(
+                    f"{fields.what} holds a {kind} model, which is not supported",
+                    f"Its class is {name}. docs/models.md lists what can be exported.",
+                )
+    if fields.get("num_hard_negatives", int, None) is not None:  # whatever its class is called
+        raise fields.unsupported("num_hard_negatives", "It is an embedding or reranker model, which attends both ways.")
+
+
+def scales_embedding(names: Sequence[str], looks_like_gemma: bool) -> bool | None:
+    """Gemma's model class multiplies the embedding by sqrt(hidden), and no field says so. None if it is left open.
+
+    `names` are the model's class, then its config's.
+    """
+    if names and _GEMMA.fullmatch(names[0]):
+        return True
+    all_known = bool(names) and all(name.startswith(_NVIDIA) and "gemma" not in name.lower() for name in names)
+    may_be_gemma = looks_like_gemma or any(map(_GEMMA.fullmatch, names))
+    return None if may_be_gemma and not all_known else False
+
+
+def dropped_on_import(names: Sequence[str]) -> str | None:
+    return next(filter(None, (_IMPORTER_DROPS.get(name.rpartition(".")[0]) for name in names)), None)
