@@ -11,10 +11,10 @@ from trtllm_export.options import ConvertOptions
 from trtllm_export.runtime.codec import Codec
 from trtllm_export.runtime.forms import open_model
 from trtllm_export.runtime.interface import Probe, Stack
-from trtllm_export.runtime.metrics import LogitComparison
 from trtllm_export.runtime.prompts import read_texts, shipped_texts
 from trtllm_export.runtime.rounding import FP8_MAX, round_to_fp8
 from trtllm_export.runtime.token_checks import sample_tokens
+from trtllm_export.verification.metrics import LogitComparison
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 MODES: dict[str, ConvertOptions] = {

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from trtllm_export.nemo_exporter import TensorRTLLM as TensorRTLLM
     from trtllm_export.pipeline import export as export
     from trtllm_export.runtime.generation import generate as generate
-    from trtllm_export.runtime.verification import verify as verify
     from trtllm_export.sources.checkpoint import open_checkpoint as open_checkpoint
+    from trtllm_export.verification.command import verify as verify
 
 # Each name is imported on first use, so that `convert` never pays for torch.
 _HOMES = {
@@ -32,7 +32,7 @@ _HOMES = {
     "open_checkpoint": "sources.checkpoint",
     "serve": "engine.serving",
     "triton": "engine.triton_repository",
-    "verify": "runtime.verification",
+    "verify": "verification.command",
 }
 
 

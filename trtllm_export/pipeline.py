@@ -254,7 +254,7 @@ def _verify(
     if done.verified == inputs:
         status(f"{result.checkpoint} is already verified")
         return
-    from trtllm_export.runtime.verification import verify
+    from trtllm_export.verification.command import verify
 
     original = source if against is None else against
     # export.json may name the places where an earlier run had its copies.

@@ -11,7 +11,10 @@ from trtllm_export.plan.tables import TABLE_FOLDER, built_in_architectures
 
 
 def test_every_table_is_loaded():
-    assert {path.stem for path in TABLE_FOLDER.glob("*.yaml")} == {"base", *(table.family for table in built_in_architectures())}
+    assert {path.stem for path in TABLE_FOLDER.glob("*.yaml")} == {
+        "base",
+        *(table.family for table in built_in_architectures()),
+    }
 
 
 def test_the_manuals_example_adds_a_family(tmp_path):

@@ -67,10 +67,10 @@ def layered_logits(path, *inputs):
     memory = None
     for stack, ids in zip(open_model(path, {}, "float32").form.stacks(CPU).values(), inputs, strict=True):
         hidden, step = stack.begin(ids, memory)
-        for index in range(stack.spec.layers):
+        for index in range(stack.sizes.layers):
             hidden = stack.layer(index)(hidden, step, Probe())
         memory = stack.final_norm(hidden)
-    return stack.logits(memory, slice(0, stack.spec.vocab))
+    return stack.logits(memory.flatten(0, 1), range(stack.sizes.vocab)).view(*ids.shape, -1)
 
 
 def edit_json(path, **changes):

@@ -12,7 +12,7 @@ from tests.runtime.models import CONFIGS, edit_json, edit_tensor, edit_tensors, 
 from tests.support import LLAMA_NEMO1, SAMPLES
 from trtllm_export import ExportError, convert, verify
 from trtllm_export.cli import cli
-from trtllm_export.runtime.metrics import LogitComparison
+from trtllm_export.verification.metrics import LogitComparison
 
 LAYER = "transformer.layers.1."
 

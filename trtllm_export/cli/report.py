@@ -17,7 +17,7 @@ _WIDTH = 24
 def layer_progress() -> Iterator[Progress]:
     from tqdm import tqdm
 
-    with tqdm(desc="verify", unit="layer", leave=False, delay=1, disable=None) as bar:
+    with tqdm(desc="verify", unit="step", leave=False, delay=1, disable=None) as bar:
 
         def advance(done: int, total: int) -> None:
             bar.total = total
@@ -37,24 +37,27 @@ def _chart_line(layer: LayerErrors, name_width: int) -> str:
     bar[_column(part.tolerance)] = "|"
     lost = "" if layer.quantization_loss is None else f"{layer.quantization_loss:.1%}"
     line = f"{layer.name:<{name_width}}  {''.join(bar)} {part.error:7.1e}  {layer.accumulated:7.1e} {lost:>7}  "
-    return click.style(f"{line}{part.part}  FAILS", fg="red") if part.fails else line + part.part * bool(part.error)
+    return (
+        click.style(f"{line}{part.part}  FAILS", fg="red") if part.fails else line + (part.part if part.error else "")
+    )
 
 
 def _chart(result: Verification) -> Iterator[str]:
     width = max(len(layer.name) for layer in result.layers)
     axis = f"1e{_SMALLEST}".ljust(_WIDTH) + "1"
     yield "Relative error of each layer's worst part, on a log scale; | marks its tolerance."
-    yield f"{'':<{width}}  {axis} {'own':>7}  {'so far':>7} {'lost' * bool(result.quantization):>7}".rstrip()
+    lost = "lost" if result.quantization else ""
+    yield f"{'':<{width}}  {axis} {'own':>7}  {'so far':>7} {lost:>7}".rstrip()
     yield from (_chart_line(layer, width).rstrip() for layer in result.layers)
 
 
 def _summary(result: Verification) -> dict[str, str]:
     rows: dict[str, str] = {
-        name: result.checks[name] for name in ("settings", "tokenizer", "checksums") if name in result.checks
+        name: result.checks[name] for name in ("settings", "tokenizer", "checksums", "weights") if name in result.checks
     }
     if result.quantization:
         worst = ", ".join(f"{layer.name} ({layer.quantization_loss:.1%})" for layer in result.lossiest_layers)
-        rows["quantisation"] = result.quantization + f"; most is lost in {worst}" * bool(worst)
+        rows["quantisation"] = f"{result.quantization}; most is lost in {worst}" if worst else result.quantization
     if logits := result.logits:
         rows["logits"] = (
             f"largest error {logits.largest_error:.2g}, KL {logits.kl:.2g}, "
@@ -76,8 +79,8 @@ def _summary(result: Verification) -> dict[str, str]:
     return rows
 
 
-def report_lines(result: Verification) -> Iterator[str]:
-    if result.layers:
+def report_lines(result: Verification, verbose: bool = False) -> Iterator[str]:
+    if result.layers and (verbose or result.quantization or not result.passed):
         yield from _chart(result)
         yield ""
     yield from (f"{name:<14}{value}" for name, value in _summary(result).items())

@@ -84,7 +84,7 @@ def _own_facts(struct: Struct) -> Facts:
         if isinstance(value, Block):
             facts |= _own_facts(value)
             value = value.__struct_config__.tag
-        facts[getattr(struct, "prefix", "") + name] = value
+        facts[getattr(type(struct), "prefix", "") + name] = value
     return facts
 
 

@@ -20,7 +20,8 @@ def packed_shape(entry: Entry, shapes: list[Shape]) -> Shape:
     return shape[::-1] if is_transposed(entry) else shape
 
 
-def _groups(entry: Entry, heights: list[int], kv_groups: int) -> int:
+def row_groups(entry: Entry, heights: list[int], kv_groups: int) -> int:
+    """Into how many slices each slot is cut, to lie in turn with the others' slices."""
     if "by_kv_head" in entry.layouts:
         return kv_groups
     if "by_head_if_normed" in entry.layouts and entry.facts["qk_norm"] and heights[0] == heights[-1]:
@@ -31,7 +32,7 @@ def _groups(entry: Entry, heights: list[int], kv_groups: int) -> int:
 def pack(entry: Entry, views: list[View]) -> View:
     """The entry's tensor, from the views of its slots or of one rank's share of them."""
     kv_heads = views[-1].height // (entry.facts["head_size"] or 1)
-    groups = _groups(entry, [view.height for view in views], kv_heads)
+    groups = row_groups(entry, [view.height for view in views], kv_heads)
     ordered = views[::-1] if "reversed" in entry.layouts else views
     view = alternate(ordered) if "alternating" in entry.layouts else fuse(ordered, groups)
     return view.transpose() if is_transposed(entry) else view
@@ -46,5 +47,5 @@ def unpack(entry: Entry, tensor: StoredTensor, heights: list[int], kv_groups: in
         views = [View.of(every_nth(matrix, int(transposed), start, count)) for start in range(count)]
         return [view.transpose() if transposed else view for view in views][::order]
     view = View.of(matrix).transpose() if transposed else View.of(matrix)
-    groups = _groups(entry, heights, kv_groups or entry.facts["kv_heads"])
+    groups = row_groups(entry, heights, kv_groups or entry.facts["kv_heads"])
     return unfuse(view, heights[::order], groups)[::order]

@@ -1,10 +1,10 @@
 """Opening a model in any form, and choosing what runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -13,18 +13,25 @@ from trtllm_export.engine.config import typed
 from trtllm_export.engine.tokenizer_files import stored_tokenizer
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import DtypeName, PathArg, SourceOptions
+from trtllm_export.plan.matching import inexpressible
 from trtllm_export.plan.plan import Plan
-from trtllm_export.runtime.hf_config import MODEL_TYPES, load_config
-from trtllm_export.runtime.hf_model import HfRunner, HfStack
-from trtllm_export.runtime.hf_weights import HfWeights
-from trtllm_export.runtime.interface import Runner, Stack
+from trtllm_export.plan.schema import Architecture
+from trtllm_export.plan.tables import built_in_architectures, load_model_map
+from trtllm_export.runtime.hf_config import context_length, has_causal_class, load_config
+from trtllm_export.runtime.hf_model import HfModel
+from trtllm_export.runtime.hf_runner import HfRunner
+from trtllm_export.runtime.hf_stack import HfStack
+from trtllm_export.runtime.interface import Runner
 from trtllm_export.runtime.reference import ReferenceRunner, ReferenceStack
-from trtllm_export.runtime.stored import Tensors, file_tensors, planned_tensors
-from trtllm_export.runtime.trtllm_config import Graph, read_graph, read_quantization
+from trtllm_export.runtime.stored import Tensors, file_tensors, planned_tensors, stored_tensors
+from trtllm_export.runtime.trtllm_config import QK_NORM_EPS, Graph, read_graph, read_quantization
 from trtllm_export.runtime.trtllm_schema import Quantization
 from trtllm_export.sources import hub
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
+from trtllm_export.sources.hf.folder import refuse_adapter_beside
+from trtllm_export.sources.hf.weights import read_hf_weights
 from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
+from trtllm_export.spec import ModelSpec
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import DiskFolder
 from trtllm_export.targets.planning import plan_export
@@ -32,7 +39,7 @@ from trtllm_export.targets.planning import plan_export
 TOKENIZER_OPTIONS = ("tokenizer", "no_tokenizer")
 
 
-class Sizes(NamedTuple):
+class TokenLimits(NamedTuple):
     vocab: int
     context: int
     encoder_context: int | None
@@ -45,12 +52,12 @@ class TrtllmForm:
     parts: dict[str, tuple[Graph, list[Tensors]]]
 
     @staticmethod
-    def of_plan(plan: Plan, label: str) -> "TrtllmForm":
+    def of_plan(plan: Plan, label: str, exact: bool = False) -> "TrtllmForm":
         parts = {}
         for path, config in plan.documents.items():
             part, _, name = path.rpartition("/")
             if name == "config.json":
-                files = [planned_tensors(label, file) for file in plan.files if file.path.startswith(part)]
+                files = [planned_tensors(label, [file], exact) for file in plan.files if file.path.startswith(part)]
                 parts[part] = read_graph(config, label), files
         return TrtllmForm(parts)
 
@@ -59,17 +66,18 @@ class TrtllmForm:
         parts = {}
         for name, part in checkpoint.parts.items():
             graph = read_graph(part.config, checkpoint.path / name / "config.json")
-            ranks = (str(Path(name, f"rank{rank}.safetensors")) for rank in range(graph.tp * graph.pp))
-            parts[name] = graph, [file_tensors(checkpoint.root, rank) for rank in ranks]
+            paths = (str(Path(name, f"rank{rank}.safetensors")) for rank in range(graph.tp * graph.pp))
+            parts[name] = graph, [file_tensors(checkpoint.root, path, rank) for rank, path in enumerate(paths)]
         return TrtllmForm(parts)
 
-    def sizes(self) -> Sizes:
+    def sizes(self) -> TokenLimits:
         specs = {name: graph.spec for name, (graph, _) in self.parts.items()}
         main = specs.get("decoder") or specs[""]
-        return Sizes(main.vocab, main.context, specs["encoder"].context if "encoder" in specs else None)
+        return TokenLimits(main.vocab, main.context, specs["encoder"].context if "encoder" in specs else None)
 
-    def stacks(self, device: torch.device) -> dict[str, Stack]:
-        return {name: ReferenceStack(*self.parts[name], device) for name in sorted(self.parts, reverse=True)}
+    def stacks(self, device: torch.device, deferred: bool = False) -> dict[str, ReferenceStack]:
+        names = sorted(self.parts, reverse=True)  # the encoder first
+        return {name: ReferenceStack(*self.parts[name], device, deferred=deferred) for name in names}
 
     def runner(self, device: torch.device, dtype: DtypeName | None) -> Runner:
         stacks = {
@@ -83,47 +91,57 @@ class TrtllmForm:
 class HfForm:
     """Runs in transformers' own classes."""
 
-    document: dict[str, Any]
-    weights: HfWeights
+    config: Any
+    tensors: Tensors
+    quantization: Quantization
+    tables: Sequence[Architecture]
 
     @staticmethod
-    def of_plan(plan: Plan, label: str) -> "HfForm":
-        tensors = _merged(label, [planned_tensors(label, file) for file in plan.files])
-        return HfForm(plan.documents["config.json"], HfWeights(tensors, Quantization()))
+    def of_plan(plan: Plan, label: str, tables: Sequence[Architecture], exact: bool) -> "HfForm":
+        config = load_config(plan.documents["config.json"], label)
+        return HfForm(config, planned_tensors(label, plan.files, exact), Quantization(), tables)
 
     @staticmethod
-    def of_files(folder: DiskFolder, document: dict[str, Any]) -> "HfForm":
-        index, quantised = folder.file("model.safetensors.index.json"), folder.file("hf_quant_config.json")
-        names = {"model.safetensors"}
-        if index and not folder.file("model.safetensors"):
-            names = set(typed(read_json(index).get("weight_map"), dict[str, str], index).values())
-        quantization = Quantization()
-        if quantised:
-            quantization = typed(read_json(quantised).get("quantization"), Quantization, quantised)
-        tensors = _merged(folder.label, [file_tensors(folder, name) for name in sorted(names)])
-        return HfForm(document, HfWeights(tensors, read_quantization(quantised, quantization)))
+    def of_files(folder: DiskFolder, document: dict[str, Any], tables: Sequence[Architecture]) -> "HfForm":
+        refuse_adapter_beside(folder)
+        config, quantization = load_config(document, folder), _hf_quantization(folder, document)
+        weights = read_hf_weights(folder, document.get("transformers_weights"))
+        return HfForm(config, stored_tensors(folder.label, weights.tensors), quantization, tables)
 
-    @cached_property
-    def config(self) -> Any:
-        return load_config(self.document, self.weights.tensors.label)
+    def sizes(self) -> TokenLimits:
+        return TokenLimits(self.config.get_text_config().vocab_size, context_length(self.config), None)
 
-    def sizes(self) -> Sizes:
-        return Sizes(self.config.vocab_size, self.config.max_position_embeddings, None)
+    def _model(self, device: torch.device, dtype: torch.dtype, plain_experts: bool, plain_attention: bool) -> HfModel:
+        options = {"attn_implementation": "eager"} if plain_attention else {}
+        if plain_experts and hasattr(self.config, "_experts_implementation"):  # transformers 5 would fuse them
+            options["experts_implementation"] = "eager"
+        return HfModel(self.config, self.tensors, self.quantization, self.tables, device, dtype, **options)
 
-    def stacks(self, device: torch.device) -> dict[str, Stack]:
-        return {"": HfStack(self.config, self.weights, device)}
+    def stacks(self, device: torch.device, deferred: bool = True) -> dict[str, HfStack]:
+        """Their parameters are always deferred."""
+        return {"": HfStack(self._model(device, torch.float32, plain_experts=True, plain_attention=True))}
 
     def runner(self, device: torch.device, dtype: DtypeName | None) -> Runner:
-        stored = max(self.weights.tensors.by_name.items(), key=lambda item: "embed" in item[0] or "wte" in item[0])[1]
-        return HfRunner(self.config, self.weights, device, getattr(torch, dtype) if dtype else stored.dtype)
+        floats = [it for it in self.tensors.by_name.values() if it.dtype.is_floating_point and it.dtype.itemsize > 1]
+        stored = max(floats, key=lambda tensor: len(tensor.rows)).dtype if floats else torch.float32
+        capped = bool(getattr(self.config, "attn_logit_softcapping", None))  # the faster kinds leave the cap out
+        quantised = bool(self.quantization.quant_algo)
+        return HfRunner(self._model(device, getattr(torch, dtype) if dtype else stored, quantised, capped))
 
 
-def _merged(label: str, files: list[Tensors]) -> Tensors:
-    return Tensors(label, {name: stored for file in files for name, stored in file.by_name.items()})
+def _hf_quantization(folder: DiskFolder, document: dict[str, Any]) -> Quantization:
+    if file := folder.file("hf_quant_config.json"):
+        return read_quantization(file, typed(read_json(file).get("quantization"), Quantization, file))
+    if document.get("quantization_config"):
+        raise ExportError(
+            f"{folder} cannot be run: its config.json has a quantization_config",
+            "The runtime knows only the FP8 that an hf_quant_config.json describes. Pass the 16-bit model.",
+        )
+    return Quantization()
 
 
 @dataclass
-class Model:
+class OpenModel:
     label: str
     form: TrtllmForm | HfForm
     find_tokenizer: Callable[[], Tokenizer | None]
@@ -163,14 +181,30 @@ def refuse_weight_options(path: PathArg, options: SourceOptions) -> None:
         )
 
 
-def _plain_hf_config(path: Path) -> dict[str, Any] | None:
-    """The config of a folder that transformers' classes can run as it lies."""
-    folder = DiskFolder(path)
-    config = folder.file("config.json")
-    if config and (folder.file("model.safetensors") or folder.file("model.safetensors.index.json")):
-        document = read_json(config)
-        return document if str(document.get("model_type")) in MODEL_TYPES else None
-    return None
+def _runnable_hf_config(path: Path, options: SourceOptions, tables: Sequence[Architecture]) -> dict[str, Any] | None:
+    """The config of a folder that goes to transformers as it lies, and not through this package's reader."""
+    file = DiskFolder(path).file("config.json")
+    if file is None or weight_options(options | {"model_map": None}):
+        return None
+    document = read_json(file)
+    model_type = document.get("model_type")
+    has_table = any(table.hf and table.hf.config.get("model_type") == model_type for table in tables)
+    return document if has_causal_class(model_type) or (model_type and not has_table) else None
+
+
+def approximated_by_trtllm(spec: ModelSpec) -> bool:
+    """TensorRT-LLM has only the tanh GELU, and a fixed epsilon in its QK norm."""
+    return spec.activation == "gelu" or (spec.qk_norm and spec.norm_eps != QK_NORM_EPS)
+
+
+def _source_format(source: Checkpoint, preferred: Literal["hf", "trtllm"]) -> Literal["hf", "trtllm"]:
+    if source.adapter:
+        return "hf"  # planning refuses it
+    table, spec = source.last_stack.architecture, source.spec
+    has_class = inexpressible(table, "hf", spec) == [] and table.hf and has_causal_class(table.hf.config["model_type"])
+    if inexpressible(table, "trtllm", spec) != []:
+        return "hf"
+    return "trtllm" if not has_class or (preferred == "trtllm" and not approximated_by_trtllm(spec)) else "hf"
 
 
 def local_path(location: PathArg) -> Path:
@@ -179,20 +213,31 @@ def local_path(location: PathArg) -> Path:
     return path if path.exists() or not hub.is_hub_name(str(location)) else hub.download(str(location))
 
 
-def open_model(location: PathArg, options: SourceOptions, dtype: DtypeName | None = None) -> Model:
-    """A source is seen through a plan of its export in `dtype`, so nothing is copied to disk."""
+def open_model(
+    location: PathArg,
+    options: SourceOptions,
+    dtype: DtypeName | None = None,
+    preferred: Literal["hf", "trtllm"] = "hf",
+) -> OpenModel:
+    """A source is seen through a plan of its export in `dtype`, so nothing is copied to disk.
+
+    That export has the `preferred` format if the source can take either. In float32 nothing is rounded.
+    """
     path, label = local_path(location), str(location)
     tokenizer = partial(folder_tokenizer, path, options)
     if checkpoint := open_trtllm_checkpoint(path):
         refuse_weight_options(location, options)
-        return Model(label, TrtllmForm.of_files(checkpoint), tokenizer)
-    if not weight_options(options) and (document := _plain_hf_config(path)):
-        return Model(label, HfForm.of_files(DiskFolder(path), document), tokenizer)
+        return OpenModel(label, TrtllmForm.of_files(checkpoint), tokenizer)
+    own = load_model_map(model_map) if (model_map := options.get("model_map")) else []
+    tables = [*own, *built_in_architectures()]
+    if document := _runnable_hf_config(path, options, tables):
+        return OpenModel(label, HfForm.of_files(DiskFolder(path), document, tables), tokenizer)
 
     source = open_checkpoint(location, **options)
+    plan, exact = plan_export(source, format=_source_format(source, preferred), dtype=dtype), dtype == "float32"
     form: TrtllmForm | HfForm
-    try:
-        form = HfForm.of_plan(plan_export(source, format="hf", dtype=dtype), label)
-    except ExportError:  # transformers has no class for it
-        form = TrtllmForm.of_plan(plan_export(source, format="trtllm", dtype=dtype), label)
-    return Model(label, form, lambda: source.tokenizer, source)
+    if plan.format == "hf":
+        form = HfForm.of_plan(plan, label, [source.last_stack.architecture, *tables], exact)
+    else:
+        form = TrtllmForm.of_plan(plan, label, exact)
+    return OpenModel(label, form, lambda: source.tokenizer, source)

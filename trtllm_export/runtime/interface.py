@@ -1,15 +1,13 @@
 """What `verify` and `generate` ask of a model, whether the reference runtime or transformers runs it."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from trtllm_export.runtime.rounding import round_to_fp8
-from trtllm_export.runtime.stored import Stored, Tensors
 from trtllm_export.runtime.trtllm_schema import Quantization
-from trtllm_export.spec import ModelSpec
 
 # Takes each sequence's next token, and gives the logits of the one after it.
 Advance = Callable[[Tensor], Tensor]
@@ -43,45 +41,35 @@ class Peaks(Probe):
             self.peaks[name] = max(self.peaks.get(name, 0.0), peak)
 
 
-class Layer(Protocol):
-    @property
-    def router(self) -> Tensor | None: ...
+class Sizes(NamedTuple):
+    layers: int
+    hidden: int
+    vocab: int
+    context: int
 
+
+class Layer(Protocol):
     def __call__(self, hidden: Tensor, step: Any, probe: Probe) -> Tensor: ...
 
-    def tensors(self) -> list[Tensor]:
-        """The matrices and biases of attention and the MLP."""
 
-    def weight_energy(self) -> dict[str, float]:
-        """The sum of squared weights behind each site, and each expert's apart: the same in any layout."""
-
-
-class Stack(Protocol):
-    """A stack of layers that is run a piece at a time, in float32."""
+class LayerStack(Protocol):
+    """A model, or one half of an encoder-decoder, that is run a layer at a time, in float32."""
 
     @property
-    def spec(self) -> ModelSpec: ...
-
-    @property
-    def windows(self) -> tuple[int | None, ...]: ...
+    def sizes(self) -> Sizes: ...
 
     @property
     def quantization(self) -> Quantization: ...
 
-    @property
-    def files(self) -> list[Tensors]: ...
-
-    def token_table(self) -> Stored: ...
-
     def begin(self, ids: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Any]:
         """The embedded tokens, and the `step` that layers take with them. `memory` is an encoder's output."""
 
-    def layer(self, index: int, rounded: bool = True) -> Layer:
-        """Without `rounded`, weights that the build would quantise stay as they are stored."""
+    def layer(self, index: int) -> Layer: ...
 
     def final_norm(self, hidden: Tensor) -> Tensor: ...
 
-    def logits(self, normed: Tensor, tokens: slice) -> Tensor: ...
+    def logits(self, normed: Tensor, tokens: range) -> Tensor:
+        """Of a range of the vocabulary. `normed` is [positions, hidden]."""
 
 
 class Runner(Protocol):

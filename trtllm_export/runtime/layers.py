@@ -11,6 +11,7 @@ from trtllm_export.runtime.interface import Probe, soft_cap
 from trtllm_export.runtime.ranks import Linear, Norm, Stage, scaled_alike, welded
 from trtllm_export.runtime.step import Cache, Step
 from trtllm_export.runtime.trtllm_config import QK_NORM_EPS
+from trtllm_export.spec import Experts as ExpertsSpec
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -29,23 +30,22 @@ def _apply(linear: Linear, site: str, values: Tensor, probe: Probe) -> Tensor:
     return linear(probe.site(site, values, linear.input_scale))
 
 
-def energy(weights: Iterable[Tensor]) -> float:
-    return sum(torch.linalg.vector_norm(weight, dim=-1).square().sum().item() for weight in weights)
-
-
 class Attention:
     def __init__(self, stage: Stage, name: str, layer: int, tables: list[Tensor] | None = None) -> None:
         graph, spec = stage.graph, stage.graph.spec
-        self.spec, self.window, self.tables = spec, graph.windows[layer], tables
-        self.local = bool(spec.global_every and (layer + 1) % spec.global_every)
-        self.heads, self.kv_heads = spec.heads // graph.tp, -(-spec.kv_heads // graph.tp)
-        self.scale = (spec.score_scalar or spec.head_size) ** -0.5
-        rows = (self.heads + 2 * self.kv_heads) * spec.head_size
-        self.qkv = stage.linears(f"{name}.qkv", rows, spec.hidden, bias=spec.qkv_bias)
-        self.dense = stage.linears(f"{name}.dense", spec.hidden, self.heads * spec.head_size)
-        self.bias = stage.whole_bias(f"{name}.dense", spec.hidden, spec.out_bias)
+        mixer = spec.layer_specs[layer].mixer
+        assert mixer is not None
+        self.spec, self.tables = mixer, tables
+        self.heads, self.kv_heads = mixer.heads // graph.tp, -(-mixer.kv_heads // graph.tp)
+        self.head_size, self.distinct_kv_heads = mixer.head_size, mixer.kv_heads
+        self.scale = (mixer.score_scalar or mixer.head_size) ** -0.5
+        rows = (self.heads + 2 * self.kv_heads) * mixer.head_size
+        self.qkv = stage.linears(f"{name}.qkv", rows, spec.hidden, bias=mixer.qkv_bias)
+        self.dense = stage.linears(f"{name}.dense", spec.hidden, self.heads * mixer.head_size)
+        self.bias = stage.whole_bias(f"{name}.dense", spec.hidden, mixer.out_bias)
         self.cache_scales = stage.cache_scales(name)
-        self.norms = [stage.norm(f"{name}.{x}_layernorm", spec.head_size, QK_NORM_EPS) for x in "qk" if spec.qk_norm]
+        self.norms = [stage.norm(f"{name}.{x}_layernorm", mixer.head_size, QK_NORM_EPS) for x in "qk" if mixer.qk_norm]
+        self.by_head = bool(self.norms) and self.heads == self.kv_heads  # upstream then reads the rows head by head
 
     def __call__(self, hidden: Tensor, step: Step, probe: Probe) -> Tensor:
         return _all_reduce((self._share(rank, hidden, step, probe) for rank in range(len(self.qkv))), self.bias)
@@ -69,11 +69,11 @@ class Attention:
         turning, values = heads.split_with_sizes([sum(counts), self.kv_heads], 1)
         if self.norms:
             queries, keys = turning.split_with_sizes(counts, 1)
-            if self.heads == self.kv_heads:  # upstream then reads the rows head by head
+            if self.by_head:
                 queries, keys, values = heads.unflatten(1, (-1, 3)).unbind(2)
             turning = torch.cat([self.norms[0](queries), self.norms[1](keys)], 1)
-        if step.rotations:
-            turning = step.rotations[self.local](turning)
+        if self.spec.rope:
+            turning = step.rotations[self.spec.rope](turning)
         queries, keys = turning.split_with_sizes(counts, 1)
         scale = self.cache_scales[rank]
         keys, values = probe.site("kv", keys, scale), probe.site("kv", values, scale)
@@ -82,7 +82,7 @@ class Attention:
                 keys, values = cache.extend(keys, values)
             else:
                 step.caches[self, rank] = Cache(keys, values)
-        return queries, keys, values, step.mask(self.window)
+        return queries, keys, values, step.mask(self.spec.window)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         if queries.shape[2] == 1 and not self.spec.score_cap and not self.tables:
@@ -104,18 +104,13 @@ class Attention:
         if not scaled_alike(self.qkv, self.dense) or len(set(self.cache_scales)) > 1:
             return
         ranks, size = len(self.qkv), self.spec.head_size
-        by_head = self.norms and self.heads == self.kv_heads
-        self.qkv = welded(self.qkv, 0, () if by_head else (self.heads * size, (self.heads + self.kv_heads) * size))
+        cuts = () if self.by_head else (self.heads * size, (self.heads + self.kv_heads) * size)
+        self.qkv = welded(self.qkv, 0, cuts)
         self.dense, self.tables = welded(self.dense, 1), self.tables and [torch.cat(self.tables)]
         self.heads, self.kv_heads = self.heads * ranks, self.kv_heads * ranks
 
     def linears(self) -> list[Linear]:
         return self.qkv + self.dense
-
-    def weight_energy(self) -> dict[str, float]:
-        q_rows, copies = self.heads * self.spec.head_size, self.kv_heads * len(self.qkv) / self.spec.kv_heads
-        queries, rest = zip(*(share.weight.tensor_split([q_rows]) for share in self.qkv), strict=True)
-        return {"qkv": energy(queries) + energy(rest) / copies, "dense": energy(share.weight for share in self.dense)}
 
 
 class CrossAttention(Attention):
@@ -140,7 +135,9 @@ class Mlp:
         width, self.fused = spec.ffn // graph.tp, graph.fused_mlp
         self.activation = _ACTIVATIONS[spec.activation]
         gate = "mlp.gate" if spec.gated and not self.fused else None
-        self.fc = stage.linears("mlp.fc", width * (1 + self.fused), spec.hidden, bias=spec.mlp_bias, fused_with=gate)
+        self.fc = stage.linears(
+            "mlp.fc", 2 * width if self.fused else width, spec.hidden, bias=spec.mlp_bias, fused_with=gate
+        )
         self.gate = stage.linears(gate, width, spec.hidden, bias=spec.mlp_bias, fused_with="mlp.fc") if gate else []
         self.proj = stage.linears("mlp.proj", spec.hidden, width)
         self.bias = stage.whole_bias("mlp.proj", spec.hidden, spec.mlp_bias)
@@ -162,10 +159,6 @@ class Mlp:
     def linears(self) -> list[Linear]:
         return self.fc + self.gate + self.proj
 
-    def weight_energy(self) -> dict[str, float]:
-        sites = {"fc": self.fc + self.gate, "proj": self.proj}
-        return {site: energy(share.weight for share in shares) for site, shares in sites.items()}
-
 
 def _swiglu(fused: Tensor) -> Tensor:
     linear, activated = fused.chunk(2, -1)
@@ -176,11 +169,12 @@ class Experts(Mlp):
     """Rank t holds the block of experts t % ep, and the slice t // ep of each of them."""
 
     def __init__(self, stage: Stage) -> None:
-        graph, self.spec = stage.graph, stage.graph.spec
+        graph, experts = stage.graph, stage.graph.spec.layer_specs[0].feed_forward
+        assert isinstance(experts, ExpertsSpec)
+        self.spec = experts
         self.ep, self.held = graph.ep, self.spec.experts // graph.ep
-        width, hidden = self.spec.ffn // (graph.tp // graph.ep), self.spec.hidden
-        router = stage.copied("mlp.router.weight", self.spec.experts, hidden).read(None)
-        self.router = router.to(stage.device, torch.float32)
+        width, hidden = self.spec.ffn // (graph.tp // graph.ep), graph.spec.hidden
+        self.router = stage.copied("mlp.router.weight", self.spec.experts, hidden, dtype=torch.float32)
         self.fc, self.gate = stage.linears("mlp.fc", self.held, 2 * width, hidden), []
         self.proj = stage.linears("mlp.proj", self.held, hidden, width)
 
@@ -194,22 +188,16 @@ class Experts(Mlp):
         inputs = [probe.site("fc", tokens, share.input_scale) for share in self.fc]
         for expert in chosen.unique().tolist():
             rows, choices = (chosen == expert).nonzero(as_tuple=True)
-            block, local = divmod(expert, self.held)
-            for rank in range(block, len(self.fc), self.ep):
+            local = expert % self.held
+            for rank in self.ranks_of(expert):
                 inner = _swiglu(functional.linear(inputs[rank][rows], self.fc[rank].weight[local]))
                 inner = probe.site("proj", inner, self.proj[rank].input_scale)
                 output = functional.linear(inner, self.proj[rank].weight[local])
                 total.index_add_(0, rows, output * weights[rows, choices, None])
         return total.view_as(hidden)
 
-    def weight_energy(self) -> dict[str, float]:
-        return {
-            f"expert {expert} {site}": energy(
-                share.weight[expert % self.held] for share in shares[expert // self.held :: self.ep]
-            )
-            for expert in range(self.spec.experts)
-            for site, shares in (("fc", self.fc), ("proj", self.proj))
-        }
+    def ranks_of(self, expert: int) -> range:
+        return range(expert // self.held, len(self.fc), self.ep)
 
 
 class ReferenceLayer:
@@ -218,7 +206,6 @@ class ReferenceLayer:
         name = attention_name(stage)
         self.attention = Attention(stage, name, index, tables)
         self.mlp = Experts(stage) if spec.experts else Mlp(stage)
-        self.router = self.mlp.router
         blocks: list[tuple[str, Attention | Mlp, str, str | None]]
         if spec.stack != "causal":
             blocks = [("attention", self.attention, name, None), ("MLP", self.mlp, "mlp", None)]
@@ -252,9 +239,6 @@ class ReferenceLayer:
     def tensors(self) -> list[Tensor]:
         linears = (linear for _, block, _, _ in self.blocks for linear in block.linears())
         return [tensor for linear in linears for tensor in (linear.weight, linear.bias) if tensor is not None]
-
-    def weight_energy(self) -> dict[str, float]:
-        return self.attention.weight_energy() | self.mlp.weight_energy()
 
 
 def attention_name(stage: Stage) -> str:

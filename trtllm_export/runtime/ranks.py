@@ -1,7 +1,8 @@
 """Weights as TensorRT-LLM's loader takes them from rank files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,8 +10,10 @@ from torch.nn import functional
 
 from trtllm_export.engine.config import WEIGHT_BITS
 from trtllm_export.errors import ExportError
-from trtllm_export.runtime.rounding import from_fp8, round_to_integers
-from trtllm_export.runtime.stored import FP8, Stored, Tensors, Unloadable
+from trtllm_export.runtime.deferred import Deferred
+from trtllm_export.runtime.errors import Unloadable
+from trtllm_export.runtime.rounding import round_to_integers, with_fp8_scale
+from trtllm_export.runtime.stored import FP8, LazyTensor, Tensors, row_blocks
 from trtllm_export.runtime.trtllm_config import Graph
 
 
@@ -61,37 +64,40 @@ class Stage:
     dtype: torch.dtype
     prefix: str = ""  # of every name in the files
     module_prefix: str = ""  # the same, counting layers across stages, as exclude_modules does
-    rounded: bool = True
+    deferred: bool = False  # parameters stay on disk, and are read each time that they are used
 
-    def pieces(self, name: str, *shape: int) -> list[Stored]:
+    def pieces(self, name: str, *shape: int) -> list[LazyTensor]:
         return [rank.require(self.prefix + name, *shape) for rank in self.ranks]
 
-    def copied(self, name: str, *shape: int) -> Stored:
-        """A tensor of which every rank needs the same copy: otherwise their residual streams drift apart."""
-        first, *others = self.pieces(name, *shape)
+    def load(self, *pieces: LazyTensor, shape: Sequence[int] = (), dtype: torch.dtype | None = None) -> Tensor:
+        """A parameter that is made of the pieces, one below the other."""
+        shape = shape or (len(pieces) * pieces[0].shape[0], *pieces[0].shape[1:])
+        parameter = Deferred.of(pieces, shape, self.device, dtype or self.dtype)
+        return parameter if self.deferred else parameter.load()
 
-        def read(rows: slice | None) -> Tensor:
-            values = first.read(rows)
-            for rank, other in zip(self.ranks[1:], others, strict=True):
-                if not torch.equal(values.view(torch.uint8), other.read(rows).view(torch.uint8)):
+    def copied(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A parameter of which every rank needs the same copy: otherwise their residual streams drift apart."""
+        first, *others = self.pieces(name, *shape)
+        parameter = self.load(first, dtype=dtype)
+        if isinstance(parameter, Deferred):
+            parameter.copies = others
+            return parameter
+        for rank, other in zip(self.ranks[1:], others, strict=True):
+            for rows in row_blocks(first.rows, shape[-1]):
+                if not torch.equal(first.read(rows).view(torch.uint8), other.read(rows).view(torch.uint8)):
                     raise Unloadable(
                         f"{self.prefix}{name} differs between {self.ranks[0].label} and {rank.label}",
                         "Each tensor-parallel rank must hold the same, whole tensor. Convert the model again.",
                     )
-            return values
-
-        return Stored(first.shape, first.dtype, read)
-
-    def load(self, stored: Stored, rows: slice | None = None) -> Tensor:
-        return stored.read(rows).to(self.device, self.dtype)
+        return parameter
 
     def norm(self, name: str, size: int, eps: float | None = None) -> Norm:
         spec = self.graph.spec
-        weight = self.load(self.copied(f"{name}.weight", size))
+        weight = self.copied(f"{name}.weight", size)
         return Norm(weight, self.whole_bias(name, size, spec.norm_bias), eps or spec.norm_eps)
 
     def whole_bias(self, name: str, size: int, wanted: bool) -> Tensor | None:
-        return self.load(self.copied(f"{name}.bias", size)) if wanted else None
+        return self.copied(f"{name}.bias", size) if wanted else None
 
     def linears(self, name: str, *shape: int, bias: bool = False, fused_with: str | None = None) -> list[Linear]:
         """Each rank's share. The build gives `name` and `fused_with` the larger of their FP8 scales."""
@@ -105,7 +111,7 @@ class Stage:
                 Linear(
                     weight,
                     self.load(rank.require(f"{names[0]}.bias", shape[0])) if bias else None,
-                    largest_scale(rank, scales) if algorithm == "FP8" else None,
+                    rank.largest_scale(scales) if algorithm == "FP8" else None,
                 )
             )
         return shares
@@ -123,31 +129,19 @@ class Stage:
                 f"{rank.label}: {name} is {stored.dtype}, but its quant_algo is {algorithm or 'null'}",
                 "Convert the model again.",
             )
+        scales = [f"{module}.weights_scaling_factor" for module in names]
+        if algorithm == "FP8" and len(shape) == 3:
+            per_expert = rank.scales(scales[0], shape[0], 1).flatten().tolist()
+            return self.load(*map(with_fp8_scale, stored.unstacked(), per_expert), shape=shape)
         if algorithm == "FP8":
-            codes = stored.read(None).to(self.device).view(FP8)
-            scales = [f"{module}.weights_scaling_factor" for module in names]
-            if len(shape) == 3:
-                per_expert = read_scales(rank, scales[0], shape[0], 1).to(self.device)
-                return from_fp8(codes, per_expert[..., None]).to(self.dtype)
-            return from_fp8(codes, largest_scale(rank, scales[:1]), largest_scale(rank, scales)).to(self.dtype)
-        if algorithm and self.rounded:
-            weight = stored.read(None).to(self.device)
-            return round_to_integers(weight, WEIGHT_BITS[algorithm], getattr(torch, self.graph.dtype)).to(self.dtype)
+            return self.load(with_fp8_scale(stored, rank.largest_scale(scales[:1]), rank.largest_scale(scales)))
+        if algorithm:
+            bits, scale_dtype = WEIGHT_BITS[algorithm], getattr(torch, self.graph.dtype)
+            return self.load(replace(stored, decode=partial(round_to_integers, bits=bits, scale_dtype=scale_dtype)))
         return self.load(stored)
 
     def cache_scales(self, attention: str) -> list[float | None]:
         if not self.graph.quantization.kv_cache_quant_algo:
             return [None] * len(self.ranks)
         shared, *separate = (f"{self.prefix}{attention}.{kind}_cache_scaling_factor" for kind in ("kv", "k", "v"))
-        return [largest_scale(rank, separate if separate[0] in rank else [shared]) for rank in self.ranks]
-
-
-def read_scales(tensors: Tensors, name: str, *shape: int) -> Tensor:
-    scales = tensors.require(name, *shape).read(None).float()
-    if not (scales.isfinite() & (scales > 0)).all():
-        raise Unloadable(f"{tensors.label}: {name} is not a positive, finite scale", "Quantise the model again.")
-    return scales
-
-
-def largest_scale(tensors: Tensors, names: list[str]) -> float:
-    return max(read_scales(tensors, name).max().item() for name in names)
+        return [rank.largest_scale(separate if separate[0] in rank else [shared]) for rank in self.ranks]

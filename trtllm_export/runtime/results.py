@@ -1,9 +1,8 @@
 """What `verify` finds. Errors are relative: the size of a difference over the size of the original's value."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
-
-import msgspec
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,24 @@ class PartError:
 
 
 @dataclass(frozen=True)
+class WeightFault:
+    """A tensor of the model that does not hold the original's values, rightly rounded."""
+
+    layer: str
+    part: str
+    tensor: str
+    rank: int | None
+    expert: int | None
+    problem: str
+    error: float  # over the blocks of rows in which it differs
+
+    def __str__(self) -> str:
+        rank = "" if self.rank is None else f"on rank {self.rank}, "
+        expert = "" if self.expert is None else f"for expert {self.expert}, "
+        return f"{rank}{expert}{self.tensor} {self.problem}"
+
+
+@dataclass
 class LayerErrors:
     name: str  # "embedding", "layer 3", "head"; T5's begin with "encoder" or "decoder"
     parts: list[PartError]
@@ -77,7 +94,9 @@ class Verification:
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     settings: list[Difference] = field(default_factory=list)
-    checks: dict[str, str] = field(default_factory=dict)  # a line on each of: settings, tokenizer, checksums
+    checks: dict[str, str] = field(default_factory=dict)  # a line on each of: settings, tokenizer, checksums, weights
+    parameters: int = 0  # compared, each counted once however many ranks hold it
+    wrong_weights: list[WeightFault] = field(default_factory=list)
     layers: list[LayerErrors] = field(default_factory=list)
     logits: LogitErrors | None = None
     greedy: GreedyAgreement | None = None
@@ -107,4 +126,5 @@ class Verification:
             **asdict(self),
             "lossiest_layers": [layer.name for layer in self.lossiest_layers],
         }
-        return msgspec.json.format(msgspec.json.encode(document)).decode()
+        # msgspec would refuse file names that are not UTF-8, and json writes NaN, which this turns into null.
+        return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=2)

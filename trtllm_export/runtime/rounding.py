@@ -1,9 +1,12 @@
 """The rounding that a quantised engine applies, reproduced in ordinary floating point."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from trtllm_export.runtime.stored import FP8
+from trtllm_export.runtime.stored import FP8, LazyTensor
 
 FP8_MAX = torch.finfo(FP8).max
 _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
@@ -19,6 +22,10 @@ def from_fp8(stored: Tensor, scale: Tensor | float, shared_scale: float | None =
     """The real values of FP8 weights. Matrices that the engine fuses are rounded again to the scale that they share."""
     values = _widened(stored).mul_(scale)
     return values if shared_scale is None or shared_scale == scale else round_to_fp8(values, shared_scale)
+
+
+def with_fp8_scale(codes: LazyTensor, scale: float, shared_scale: float | None = None) -> LazyTensor:
+    return replace(codes, scale=scale, decode=partial(from_fp8, scale=scale, shared_scale=shared_scale))
 
 
 def _widened(stored: Tensor) -> Tensor:

@@ -6,42 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from trtllm_export.spec import ModelSpec
-
-
-def rope_frequencies(spec: ModelSpec, local: bool) -> Tensor:
-    size = int(spec.head_size * spec.rope_share)
-    base = spec.local_rope_base if local and spec.local_rope_base else spec.rope_base
-    frequencies: Tensor = 1.0 / base ** (torch.arange(0, size, 2).float() / size)
-    scaling = None if local else spec.rope_scaling
-    if scaling is None:
-        return frequencies
-    if scaling.kind == "linear":
-        return frequencies / scaling.factor
-    turns = frequencies * scaling.original_context / (2 * math.pi)
-    unscaled = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-    return torch.lerp(frequencies / scaling.factor, frequencies, unscaled.nan_to_num().clamp(0, 1))
-
-
-class Rotation:
-    """RoPE as `x * cos + partner(x) * sin`, with the tables widened to a whole head."""
-
-    def __init__(self, spec: ModelSpec, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
-        pairs = len(frequencies)
-        self.pairs, self.interleaved = pairs, spec.rope_interleaved
-        angles = positions[:, None, :, None].float() * frequencies
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        axis = -1 if spec.rope_interleaved else -2
-        self.cos = torch.stack([cos, cos], axis).flatten(-2)
-        self.sin = torch.stack([-sin, sin], axis).flatten(-2)
-
-    def __call__(self, heads: Tensor) -> Tensor:
-        width = 2 * self.pairs
-        whole = width == heads.shape[-1]
-        part = heads if whole else heads[..., :width]
-        partner = part.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if self.interleaved else part.roll(self.pairs, -1)
-        turned = torch.addcmul(part * self.cos, partner, self.sin)
-        return turned if whole else torch.cat([turned, heads[..., width:]], -1)
+from trtllm_export.runtime.rotations import Rotation
+from trtllm_export.spec import ModelSpec, Rope
 
 
 class Cache:
@@ -67,7 +33,7 @@ class Step:
     spec: ModelSpec
     positions: Tensor
     seen: Tensor  # the positions of the cached tokens, then of these
-    rotations: dict[bool, Rotation]  # for local layers, and for the others
+    rotations: dict[Rope, Rotation]
     memory: Tensor | None = None  # the encoder's output
     memory_mask: Tensor | None = None
     caches: dict[object, Cache] | None = None

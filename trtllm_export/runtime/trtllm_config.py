@@ -5,6 +5,7 @@ The mapping tables play no part here, so that a wrong table cannot hide itself.
 
 import math
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import msgspec
@@ -12,8 +13,10 @@ import msgspec
 from trtllm_export import limits
 from trtllm_export.errors import ExportError, listing
 from trtllm_export.options import DtypeName
-from trtllm_export.runtime.trtllm_schema import Config, Mapping, Quantization, Scaling
-from trtllm_export.spec import ModelSpec, RopeScaling
+from trtllm_export.plan.facts import build_spec, by_layer
+from trtllm_export.plan.rope_scaling import kind_of, longrope_attention_factor, read_trtllm_scaling
+from trtllm_export.runtime.trtllm_schema import Config, Mapping, Quantization
+from trtllm_export.spec import LongRopeScaling, ModelSpec, RopeScaling
 
 QK_NORM_EPS = 1e-5  # fixed upstream, whatever norm_epsilon says
 
@@ -28,7 +31,11 @@ _CLASSES = {
     "Phi3ForCausalLM": "phi3",
     "BaichuanForCausalLM": "baichuan",
 }
-_POSITIONS = {"gpt": ["learned_absolute", "rope_gpt_neox", "rope_gptj"], "chatglm": ["rope_gptj"]}
+_POSITIONS = {
+    "gpt": ["learned_absolute", "rope_gpt_neox", "rope_gptj"],
+    "chatglm": ["rope_gptj"],
+    "phi3": ["rope_gpt_neox", "long_rope"],
+}
 _PLAIN = {
     **dict.fromkeys(["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh"),
     "silu": "silu",
@@ -36,6 +43,16 @@ _PLAIN = {
     "squared-relu": "relu2",
 }
 _GATED = {"swiglu": "silu", "fast-swiglu": "silu", "geglu": "gelu_tanh"}
+_SCALING_DEFAULTS: dict[str, dict[str, Any]] = {
+    "linear": {"factor": 1.0},
+    "llama3": {
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+    "yarn": {"factor": 1.0, "original_max_position_embeddings": 4096},
+}
 # Keys that change the graph in ways that the runtime does not follow, each with its harmless value.
 _NEUTRAL = {
     **dict.fromkeys(["residual_mlp", "fc_after_embed", "use_logn_attn", "inner_layernorm", "norm_before_bmm1"], False),
@@ -53,7 +70,7 @@ class Graph:
     """The mathematics, and how the rank files lay it out."""
 
     spec: ModelSpec
-    windows: tuple[int | None, ...]  # of each layer: a config can list patterns that a spec cannot hold
+    local_layers: tuple[int, ...]  # Gemma 3's, which have a table of rotations of their own
     dtype: DtypeName
     tp: int
     pp: int
@@ -75,8 +92,8 @@ class Graph:
 def read_graph(config: dict[str, Any], label: object) -> Graph:
     try:
         return _GraphReader(config, label).graph()
-    except msgspec.ValidationError as error:
-        raise ExportError(f"{label} is not a valid TensorRT-LLM config", f"{error}.") from error
+    except (msgspec.ValidationError, ValueError) as error:
+        raise ExportError(f"{label} is not a valid TensorRT-LLM config", f"{str(error).rstrip('.')}.") from error
 
 
 def expect(label: object, key: str, found: object, known: Any) -> None:
@@ -92,16 +109,12 @@ def read_quantization(label: object, quantization: Quantization) -> Quantization
     return quantization
 
 
-def read_rope_scaling(label: object, fields: dict[str, Any] | None) -> RopeScaling | None:
-    if not fields:
+def _read_rope_scaling(label: object, section: dict[str, Any] | None, context: int) -> RopeScaling | None:
+    if not section:
         return None
-    scaling = msgspec.convert(fields, Scaling)
-    kind = scaling.type or scaling.rope_type
-    expect(label, "the kind of RoPE scaling", kind, ["linear", "llama3"])
-    if kind == "linear":
-        return None if scaling.factor in (None, 1) else RopeScaling("linear", scaling.factor or 1)
-    bounds = scaling.low_freq_factor, scaling.high_freq_factor
-    return RopeScaling("llama3", scaling.factor or 8.0, *bounds, scaling.original_max_position_embeddings)
+    kind = section.get("type") or kind_of(section)
+    expect(label, "the kind of RoPE scaling", kind, list(_SCALING_DEFAULTS))
+    return read_trtllm_scaling(_SCALING_DEFAULTS[kind] | section | {"rope_type": kind}, context)
 
 
 class _GraphReader:
@@ -123,7 +136,9 @@ class _GraphReader:
         fused = kind in ("phi3", "chatglm") or bool(fields.get("experts"))
         names = {"swiglu": "silu"} if fused else _PLAIN | _GATED if kind == "gpt" else _PLAIN
         expect(self.label, "hidden_act", c.hidden_act, list(names))
-        spec = msgspec.convert(fields | {"activation": names[c.hidden_act]}, ModelSpec)
+        windows = c.max_attention_window or (c.runtime_defaults and c.runtime_defaults.max_attention_window)
+        fields["window"] = by_layer(islice(cycle(windows), c.num_hidden_layers)) if windows else None
+        spec = build_spec(fields | {"activation": names[c.hidden_act]}, self.label)
 
         mapping = c.mapping or Mapping()
         tp, pp = mapping.tp_size, mapping.pp_size
@@ -131,11 +146,10 @@ class _GraphReader:
         ep = max(ep, 1) if spec.experts else 1
         expect(self.label, "mapping.world_size", mapping.world_size, [tp * pp])
         self._check_split(spec, tp, pp, ep)
-        windows = c.max_attention_window or (c.runtime_defaults and c.runtime_defaults.max_attention_window) or None
         sharded = tp > 1 if kind == "gemma" else c.use_parallel_embedding
         return Graph(
             spec=spec,
-            windows=tuple(windows[layer % len(windows)] if windows else None for layer in range(spec.layers)),
+            local_layers=self._local_layers(),
             dtype=c.dtype,
             tp=tp,
             pp=pp,
@@ -146,6 +160,13 @@ class _GraphReader:
             table_per_layer=spec.stack == "encoder" or c.use_implicit_relative_attention,
             start_token=c.decoder_start_token_id,
         )
+
+    def _local_layers(self) -> tuple[int, ...]:
+        c = self.config
+        if c.architecture != "Gemma3ForCausalLM":
+            return ()
+        period = self._required("_sliding_window_pattern", c.window_pattern)
+        return tuple(layer for layer in range(c.num_hidden_layers) if (layer + 1) % period)
 
     def _check_split(self, spec: ModelSpec, tp: int, pp: int, ep: int) -> None:
         uneven = spec.heads % tp or spec.heads % spec.kv_heads or (spec.kv_heads % tp and tp % spec.kv_heads)
@@ -180,11 +201,11 @@ class _GraphReader:
             "vocab": c.vocab_size,
             "context": c.max_position_embeddings,
             "norm_eps": c.norm_epsilon,
-            "positions": "rope" if c.position_embedding_type.startswith("rope") else "learned",
+            "positions": "rope" if "rope" in c.position_embedding_type else "learned",
             "rope_base": c.rotary_base,
             "rope_share": c.rotary_pct or 1.0,
             "rope_interleaved": c.position_embedding_type == "rope_gptj",
-            "rope_scaling": read_rope_scaling(self.label, c.rotary_scaling),
+            "rope_scaling": _read_rope_scaling(self.label, c.rotary_scaling, c.max_position_embeddings),
         }
 
     def _experts(self) -> dict[str, Any]:
@@ -221,10 +242,13 @@ class _GraphReader:
         fields["logit_cap"] = c.final_logit_softcapping or None
         if c.architecture == "Gemma2ForCausalLM":
             return fields | {"score_cap": c.attn_logit_softcapping or None}
+        local_base = self._required("rope_local_base_freq", c.rope_local_base_freq)
+        scaling, local = self._common("gemma")["rope_scaling"], self._local_layers()
+        layers = range(c.num_hidden_layers)
         return fields | {
             "qk_norm": True,
-            "local_rope_base": self._required("rope_local_base_freq", c.rope_local_base_freq),
-            "global_every": self._required("_sliding_window_pattern", c.window_pattern),
+            "rope_base": by_layer(local_base if layer in local else c.rotary_base for layer in layers),
+            "rope_scaling": by_layer(None if layer in local else scaling for layer in layers),
         }
 
     def _gpt(self) -> dict[str, Any]:
@@ -251,7 +275,19 @@ class _GraphReader:
         return self._derived_head_size()
 
     def _phi3(self) -> dict[str, Any]:
-        return self._derived_head_size() | {"rope_share": self._required("rotary_pct", self.config.rotary_pct)}
+        c = self.config
+        fields = self._derived_head_size() | {"rope_share": self._required("rotary_pct", c.rotary_pct)}
+        if c.position_embedding_type != "long_rope":
+            expect(self.label, "longrope_scaling_short_factors", c.longrope_scaling_short_factors, [None])
+            return fields
+        original = self._required("original_max_position_embeddings", c.original_max_position_embeddings)
+        scaling = LongRopeScaling(
+            self._required("longrope_scaling_short_factors", c.longrope_scaling_short_factors),
+            self._required("longrope_scaling_long_factors", c.longrope_scaling_long_factors),
+            original,
+            longrope_attention_factor(c.max_position_embeddings / original, original),
+        )
+        return fields | {"rope_scaling": scaling}
 
     def _chatglm(self) -> dict[str, Any]:
         c = self.config

@@ -37,15 +37,6 @@ class _Experts(Struct):
     shared_expert_intermediate_size: Count = 0
 
 
-class Scaling(Struct):
-    type: str | None = None
-    rope_type: str | None = None
-    factor: Positive | None = None
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    original_max_position_embeddings: Size = 8192
-
-
 class Config(Struct):
     architecture: str
     dtype: DtypeName
@@ -81,6 +72,10 @@ class Config(Struct):
     final_logit_softcapping: float | None = None
     rope_local_base_freq: Positive | None = None
     window_pattern: Size | None = field(default=None, name="_sliding_window_pattern")
+
+    original_max_position_embeddings: Size | None = None
+    longrope_scaling_short_factors: tuple[Positive, ...] | None = None
+    longrope_scaling_long_factors: tuple[Positive, ...] | None = None
 
     bias: bool = True
     q_scaling: Positive = 1.0

@@ -6,9 +6,9 @@ from trtllm_export.errors import ExportError, listing
 from trtllm_export.plan.configs import write_config
 from trtllm_export.plan.facts import with_settings
 from trtllm_export.plan.matching import inexpressible, refuse_target, require_expressible
+from trtllm_export.plan.model import Model, Stack
 from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
 from trtllm_export.plan.slots import Slot
-from trtllm_export.plan.model import Model, Stack
 from trtllm_export.plan.tables import built_in_architectures
 from trtllm_export.plan.views import View
 from trtllm_export.targets.pytorch_backend import Shortfall, lacks_class, shortfalls

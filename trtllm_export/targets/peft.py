@@ -4,9 +4,9 @@ from trtllm_export.errors import ExportError
 from trtllm_export.options import TargetOptions
 from trtllm_export.plan.layouts import is_transposed, pack
 from trtllm_export.plan.matching import require_expressible
+from trtllm_export.plan.model import Adapter, Model
 from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
 from trtllm_export.plan.slots import entries
-from trtllm_export.plan.model import Adapter, Model
 from trtllm_export.targets.planning import split_of
 
 

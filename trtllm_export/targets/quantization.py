@@ -9,9 +9,9 @@ from trtllm_export.dtypes import FP8, FP8_MAX
 from trtllm_export.errors import ExportError
 from trtllm_export.options import TargetOptions
 from trtllm_export.plan.facts import NEMO_FIELDS
+from trtllm_export.plan.model import Model, Stack
 from trtllm_export.plan.plan import Plan, PlannedTensor
 from trtllm_export.plan.slots import Entry, Linear, Slot, entries
-from trtllm_export.plan.model import Model, Stack
 from trtllm_export.plan.views import View
 from trtllm_export.targets.splitting import Split
 

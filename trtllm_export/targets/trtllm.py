@@ -5,10 +5,10 @@ from typing import Any
 from trtllm_export.plan.configs import write_config
 from trtllm_export.plan.facts import ByLayer
 from trtllm_export.plan.matching import require_expressible
+from trtllm_export.plan.model import Model, Stack
 from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
 from trtllm_export.plan.schema import Target
 from trtllm_export.plan.slots import Entry, Slot, entries
-from trtllm_export.plan.model import Model, Stack
 from trtllm_export.plan.views import View
 from trtllm_export.spec import Llama3Scaling, ModelSpec, YarnScaling
 from trtllm_export.targets.quantization import Quantizer

@@ -1,5 +1,7 @@
 """A training checkpoint of NeMo 1: Lightning's file, one for each rank, or a distributed folder."""
 
+import os
+
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.lightning_config import read_lightning_config
 from trtllm_export.sources.megatron.nemo1 import Nemo1
@@ -18,7 +20,8 @@ class Lightning(Nemo1):
     @classmethod
     def detect(cls, folder: Folder) -> bool:
         """The distributed form. In weights/ and model_weights/, the same files belong to another kind of source."""
-        return super().detect(folder) and bool(folder.file("metadata.json")) and not folder.label.endswith("weights")
+        is_part = os.path.abspath(folder.label).endswith("weights")
+        return super().detect(folder) and bool(folder.file("metadata.json")) and not is_part
 
     def read_document(self) -> tuple[File, Document]:
         name = self.name or self.config_name

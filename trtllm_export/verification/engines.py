@@ -10,16 +10,16 @@ from torch import Tensor
 from trtllm_export.engine.folder import Engine, open_engine
 from trtllm_export.engine.runner import EngineRunner
 from trtllm_export.runtime.forms import folder_tokenizer
-from trtllm_export.runtime.interface import Probe
-from trtllm_export.runtime.judging import Trial
-from trtllm_export.runtime.metrics import LogitComparison, LogitSummary
+from trtllm_export.runtime.interface import LayerStack, Probe
 from trtllm_export.runtime.results import GreedyAgreement
-from trtllm_export.runtime.stored import row_blocks
+from trtllm_export.runtime.stored import as_slice, row_blocks
 from trtllm_export.runtime.token_checks import Sample
-from trtllm_export.runtime.tolerances import roundoff
 from trtllm_export.runtime.trtllm_config import Graph, read_graph
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import File
+from trtllm_export.verification.exactness import roundoff
+from trtllm_export.verification.metrics import LOGITS_AT_ONCE, LogitComparison, LogitSummary
+from trtllm_export.verification.verifier import Verifier
 
 # An engine rounds every activation of every layer, and the errors add up. Unrelated logits are 1.4 apart.
 _ROUNDINGS = 32
@@ -42,26 +42,26 @@ def _graphs(engine: Engine) -> dict[str, Graph]:
     return {"encoder": read_graph(read_json(file)["pretrained_config"], file), "decoder": graph}
 
 
-def check_engine(trial: Trial, path: Path, with_adapter: bool) -> None:
-    engine, result = open_engine(path), trial.result
+def check_engine(verifier: Verifier, path: Path, with_adapter: bool) -> None:
+    engine, result = open_engine(path), verifier.result
     graphs = _graphs(engine)
     graph = list(graphs.values())[-1]
     result.quantization = str(graph.quantization) or None
-    runnable = trial.check_settings({name: (part.spec, part.windows) for name, part in graphs.items()}, is_trtllm=True)
+    runnable = verifier.check_engine_settings({name: part.spec for name, part in graphs.items()})
     tokenizer = folder_tokenizer(path, {})
-    trial.check_tokenizer(tokenizer)
+    verifier.check_tokenizer(tokenizer)
     if not runnable:
         return
-    trial.check_vocabulary(graph.spec.vocab, tokenizer)
+    verifier.check_vocabulary(graph.spec.vocab, tokenizer)
     longest = min((engine.encoder_limits or engine.limits).max_input_len, engine.limits.max_seq_len - 1)
-    sample = trial.sample(graph.spec.vocab, min(longest, graph.spec.context))
+    sample = verifier.sample(graph.spec.vocab, min(longest, graph.spec.context))
     adapter, tolerance = 0 if with_adapter else None, _tolerance(graph)
     with EngineRunner(path) as runner:
         # A decoder's engine takes one token as its prompt, so it gives no logits for a whole text.
         if runner.has_logits and not engine.encoder_limits:
-            what, error = "logits are", _compare_logits(trial, runner, sample, adapter)
+            what, error = "logits are", _compare_logits(verifier, runner, sample, adapter)
         else:
-            what, error = "greedy choices are", _compare_choices(trial, runner, sample, adapter)
+            what, error = "greedy choices are", _compare_choices(verifier, runner, sample, adapter)
     if not error <= tolerance:
         result.failures.append(
             f"the engine's {what} {error:.2g} standard deviations from the original's, and rounding explains "
@@ -69,51 +69,52 @@ def check_engine(trial: Trial, path: Path, with_adapter: bool) -> None:
         )
 
 
-def _original_logits(trial: Trial, inputs: list[Tensor], vocab: int) -> Iterator[tuple[slice, Tensor]]:
+def _original_logits(verifier: Verifier, inputs: list[Tensor], vocab: int) -> Iterator[tuple[range, Tensor]]:
     """Blocks of the vocabulary, at every position of the last stack's input."""
     memory = None
-    for stack, ids in zip(trial.stacks.values(), inputs, strict=True):
+    stacks: list[LayerStack] = list(verifier.stacks.values())
+    for stack, ids in zip(stacks, inputs, strict=True):
         hidden, step = stack.begin(ids, memory)
-        for index in range(stack.spec.layers):
+        for index in range(stack.sizes.layers):
             hidden = stack.layer(index)(hidden, step, Probe())
         memory = stack.final_norm(hidden)
     assert memory is not None
-    normed = memory.flatten(0, 1)
-    for tokens in row_blocks(min(vocab, trial.last.spec.vocab), max(normed.shape)):
-        yield tokens, trial.last.logits(normed, tokens)
+    normed = memory.flatten(0, -2)
+    for tokens in row_blocks(range(min(vocab, verifier.last.sizes.vocab)), len(normed), LOGITS_AT_ONCE):
+        yield tokens, verifier.last.logits(normed, tokens)
 
 
-def _compare_logits(trial: Trial, runner: EngineRunner, sample: Sample, adapter: int | None) -> float:
+def _compare_logits(verifier: Verifier, runner: EngineRunner, sample: Sample, adapter: int | None) -> float:
     found = torch.cat([torch.from_numpy(runner.logits(row, adapter=adapter)) for row in sample.rows])
     comparison = LogitComparison(torch.tensor(sample.targets()).flatten())
-    for tokens, expected in _original_logits(trial, [torch.tensor(sample.rows)], found.shape[1]):
-        comparison.add(found[:, tokens], expected)
-    trial.result.logits = comparison.result()
-    return trial.result.logits.relative_error
+    for tokens, expected in _original_logits(verifier, [torch.tensor(sample.rows)], found.shape[1]):
+        comparison.add(found[:, as_slice(tokens)], expected)
+    verifier.result.logits = comparison.result()
+    return verifier.result.logits.relative_error
 
 
-def _compare_choices(trial: Trial, runner: EngineRunner, sample: Sample, adapter: int | None) -> float:
+def _compare_choices(verifier: Verifier, runner: EngineRunner, sample: Sample, adapter: int | None) -> float:
     """The original scores the engine's own continuations, so that one near tie does not spoil all that follows."""
     text = [token for row in sample.rows for token in row]
     length = max(len(sample.rows[0]) // _PROMPTS, 1)
     prompts = [text[at : at + length] for at in range(0, len(text) - length + 1, length)]
     outputs = [runner.generate(prompt, length, adapter=adapter) for prompt in prompts]
-    vocab = trial.last.spec.vocab
+    vocab = verifier.last.sizes.vocab
     chosen = torch.tensor([output + [-1] * (length - len(output)) for output in outputs])
     fed = chosen.clamp(0, vocab - 1)[:, :-1]
-    *encoder, (ids, _) = trial.inputs(replace(sample, rows=prompts))
+    *encoder, (ids, _) = verifier.inputs(replace(sample, rows=prompts))
     ids = torch.cat([ids[:, :1] if encoder else ids, fed], 1)
     targets = torch.cat([torch.full_like(ids[:, length:], -1), chosen], 1).flatten()
     summary = LogitSummary(targets)
-    for _, block in _original_logits(trial, [*(part for part, _ in encoder), ids], vocab):
+    for _, block in _original_logits(verifier, [*(part for part, _ in encoder), ids], vocab):
         summary.add(block.cpu().double())
     made = targets >= 0
     shortfall = ((summary.best - summary.target_logit) / summary.spread)[made].square().mean().sqrt().item()
-    trial.result.greedy = GreedyAgreement(
+    verifier.result.greedy = GreedyAgreement(
         int(made.sum()), (summary.choice == targets)[made].double().mean().item(), shortfall
     )
     if not runner.engine.encoder_limits:
-        trial.result.notes.append(
+        verifier.result.notes.append(
             "The engine returns no logits, so only its greedy choices are judged. "
             "For a finer check, build it with `-- --gather_context_logits`."
         )

@@ -1,32 +1,17 @@
-"""Telling a wrong FP8 scale from the loss that FP8 has anyway."""
-
-import math
+"""Telling a wrong scale of FP8 activations from the loss that FP8 has anyway."""
 
 import torch
 from torch import Tensor
 
-from trtllm_export.runtime.interface import Layer
-from trtllm_export.runtime.metrics import relative_error
 from trtllm_export.runtime.results import PartError
 from trtllm_export.runtime.rounding import FP8_MAX, round_to_fp8
 from trtllm_export.runtime.stored import FP8
-from trtllm_export.runtime.tolerances import roundoff
+from trtllm_export.verification.exactness import roundoff
+from trtllm_export.verification.metrics import relative_error
 
-WEIGHT_SIZE_TOLERANCE = 0.01  # rounding is unbiased: it moves a matrix's norm by far less
 # Headroom is the largest value that a scale can hold, over the largest that was seen.
 FITTING_HEADROOM = (0.5, 64.0)  # what another text explains; whatever is lost then is the format's own loss
 MOST_PROJ_HEADROOM = 512.0  # the inside of an MLP has rare outliers, which a short text may not meet
-
-
-def weight_size_errors(model: Layer, original: Layer, what: str, tolerance: float) -> list[PartError]:
-    """The sites and experts whose weights have the wrong norm, whether or not a token reaches them."""
-    expected = original.weight_energy()
-    errors = [
-        PartError(f"{site} {what}", abs(math.sqrt(found / expected[site]) - 1), tolerance)
-        for site, found in model.weight_energy().items()
-        if expected.get(site)
-    ]
-    return [error for error in errors if error.fails]
 
 
 def activation_scale_errors(seen: dict[tuple[str, float], list[Tensor]]) -> list[PartError]:

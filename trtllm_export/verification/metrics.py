@@ -8,6 +8,8 @@ from torch.linalg import vector_norm
 
 from trtllm_export.runtime.results import LogitErrors
 
+LOGITS_AT_ONCE = 1 << 19
+
 
 def row_errors(differences: Tensor, sizes: Tensor) -> Tensor:
     """Rows near zero, such as those of untrained tokens, are measured against a typical row instead."""
@@ -16,10 +18,11 @@ def row_errors(differences: Tensor, sizes: Tensor) -> Tensor:
     return errors.nan_to_num(math.inf, math.inf)
 
 
-def relative_error(found: Tensor, expected: Tensor, counted: Tensor | None = None) -> float:
+def relative_error(found: Tensor, expected: Tensor) -> float:
     """The root mean square over tokens, so that one token's huge activation hides no other's error."""
+    if found.shape != expected.shape:
+        return math.inf
     errors = row_errors(vector_norm(found - expected, dim=-1), vector_norm(expected, dim=-1))
-    errors = errors if counted is None else errors[counted]
     return errors.square().mean().sqrt().item() if errors.numel() else 0.0
 
 

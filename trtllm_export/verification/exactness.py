@@ -1,0 +1,96 @@
+"""Whether stored values are the original's, rightly rounded."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trtllm_export.dtypes import FP8_MAX
+from trtllm_export.runtime.stored import LazyTensor
+
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
+_MERGE_NOISE = 16 * _FLOAT32_EPS  # of a row's largest value: what summing an adapter's product in another order moves
+_FP8_NOISE = 2**-7  # relative: quantisers may round a weight to 16 bits, and then its quotient by the scale
+_FP8_SATURATION = FP8_MAX * (1 + 1 / 16)  # clipping by this much loses no more than E4M3's rounding does
+_EXPONENT_BITS = 0x7F800000
+
+
+def roundoff(dtype: torch.dtype) -> float:
+    """The largest relative error of rounding to `dtype`."""
+    return torch.finfo(dtype).eps / 2
+
+
+@dataclass(frozen=True)
+class Values:
+    """A block of a weight, as one model stores it."""
+
+    stored: Tensor
+    tensor: LazyTensor
+    offset: float  # that the model adds to it
+
+    def real(self) -> Tensor:
+        """In float32 or finer, with an FP8 scale applied but without the offset."""
+        if self.tensor.scale is not None:
+            return self.stored.view(self.tensor.dtype).float() * self.tensor.scale
+        return self.stored.to(torch.promote_types(self.stored.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """What is known to have happened to a weight on its way between the two models."""
+
+    merged: bool = False  # with a LoRA adapter, so it is a sum that two tools need not round alike
+    norm_dtypes: tuple[torch.dtype, ...] = ()  # of a norm: those in which 1 + w may have been stored
+
+
+def identical(found: Values, expected: Values) -> bool:
+    """Bit for bit. NumPy compares several times faster than torch does."""
+    kinds = [(side.stored.dtype, side.tensor.scale, side.offset) for side in (found, expected)]
+    bits = getattr(torch, f"int{8 * found.stored.element_size()}")
+    return kinds[0] == kinds[1] and np.array_equal(found.stored.view(bits).numpy(), expected.stored.view(bits).numpy())
+
+
+def is_rounding_of(rounded: Values, exact: Values, leeway: Leeway) -> Tensor:
+    """For each element, whether storing the `exact` value as the other is stored gives the `rounded` one."""
+    if rounded.tensor.scale is not None or exact.tensor.scale is not None:
+        return _within_fp8_step(rounded, exact)
+    dtype, wanted = rounded.stored.dtype, exact.real()
+    if leeway.merged:
+        noise = _MERGE_NOISE * wanted.abs().amax(-1, keepdim=True)
+        return (rounded.real() - wanted.to(dtype)).abs() <= _step(wanted, dtype) + noise
+    if not leeway.norm_dtypes:
+        return rounded.stored == wanted.to(dtype)
+    factor = wanted + exact.offset
+    # Adding 1 and taking it away again is not exact even in float32.
+    noise = _FLOAT32_EPS * factor.abs().clamp_min(1) if was_shifted(rounded, exact) else torch.zeros_like(factor)
+    bounds = [factor - noise, factor + noise]
+    routes = [bounds, *([bound.to(between).float() for bound in bounds] for between in leeway.norm_dtypes)]
+    fits = rounded.stored == (wanted + (exact.offset - rounded.offset)).to(dtype)
+    for route in routes if was_shifted(rounded, exact) else ():
+        low, high = ((bound - rounded.offset).to(dtype) for bound in route)
+        fits |= (low <= rounded.stored) & (rounded.stored <= high)
+    return fits
+
+
+def was_shifted(*sides: Values) -> bool:
+    """Whether a norm is stored without its 1 on either side, or in a source behind one."""
+    return any(side.offset or side.tensor.computed for side in sides)
+
+
+def _step(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """One unit in the last place."""
+    power = (values.float().contiguous().view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    return power.clamp_min_(torch.finfo(dtype).smallest_normal).mul_(torch.finfo(dtype).eps)
+
+
+def _within_fp8_step(a: Values, b: Values) -> Tensor:
+    """Each FP8 side is held to half a step of its own scale."""
+    values = a.real(), b.real()
+    allowed = torch.maximum(values[0].abs(), values[1].abs()).mul_(_FP8_NOISE)
+    for side, own, other in ((a, *values), (b, *values[::-1])):
+        if (scale := side.tensor.scale) is not None:
+            allowed += _step(other / scale, side.tensor.dtype).mul_(scale / 2)
+            saturated = own.abs() >= FP8_MAX * scale * (1 - _FLOAT32_EPS)
+            allowed[saturated] = (_FP8_SATURATION - FP8_MAX) * scale * (1 + _FP8_NOISE)
+    return (values[0] - values[1]).abs() <= allowed

@@ -1,0 +1,87 @@
+"""Differences between the configs of two models of one transformers class, as transformers resolves them."""
+
+import inspect
+import math
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import transformers
+from transformers import masking_utils, modeling_rope_utils
+
+from trtllm_export.runtime.hf_config import context_length
+from trtllm_export.runtime.results import Difference
+
+# They bear on training, on generating or on speed, or the weights show all that they do.
+_HARMLESS = """
+    *_token_id *_token_index *dtype *dropout* *pdrop* *layerdrop* *drop_rate* *initializer* *init_std* *_aux_loss*
+    aux_loss* *z_loss* *jitter* output_* use_cache* num_logits_to_keep pretraining_tp tie_word_embeddings summary_*
+    vocab_size
+    *bias rescale_prenorm_residual time_step_min time_step_max time_step_floor time_step_scale time_step_init_scheme
+    use_mamba_kernels use_mambapy reorder_and_upcast_attn *softmax_in_fp32 max_position_embeddings n_positions n_ctx
+    max_seq_len use_sliding_window max_window_layers *sliding_window_pattern cache_implementation _name_or_path
+""".split()  # noqa: SIM905
+# Left unset, these follow from other sizes, and the shapes of the weights show what they came to.
+_DERIVED_SIZE = re.compile(r"(head_dim|n_inner|kv_heads|key_value_heads|intermediate_size|ffn_hidden_size)$")
+_SYNONYMS = {"gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh", "swish": "silu"}
+_PLAIN = {"partial_rotary_factor": 1.0, "rope_type": "default"}
+
+
+def compare_configs(model: Any, original: Any, only: Iterable[str] | None = None) -> list[Difference]:
+    """Of two transformers models. With `only`, just those keys of their configs are looked at."""
+    contexts = context_length(model.config), context_length(original.config)
+    ours, theirs = (_settings(side.config.to_dict(), min(contexts)) for side in (model, original))
+    differences = []
+    for path in sorted(ours.keys() | theirs.keys()):
+        found, expected, key = ours.get(path), theirs.get(path), path.rpartition(".")[2]
+        if _equal(found, expected) or (only is not None and path.partition(".")[0] not in only):
+            continue
+        unset_size = None in (found, expected) and _DERIVED_SIZE.search(key)
+        if not unset_size and not any(fnmatchcase(key, it) for it in _HARMLESS) and _is_known(model, path):
+            differences.append(Difference(path, found, expected, fails=True))
+    if only is None and contexts[0] != contexts[1]:
+        differences.append(Difference("context length", *contexts, fails=False))
+    return differences
+
+
+def _settings(section: dict[str, Any], context: int, prefix: str = "") -> dict[str, Any]:
+    """By dotted path, with one spelling for each meaning. What is plain is left out."""
+    settings: dict[str, Any] = {}
+    window, kinds = section.get("sliding_window"), section.get("layer_types")
+    # A window as long as the context is no window.
+    if not window or (isinstance(window, int) and window >= context) or (kinds and "sliding_attention" not in kinds):
+        kinds = kinds and ["full_attention" if kind == "sliding_attention" else kind for kind in kinds]
+        section = section | {"sliding_window": None, "layer_types": kinds}
+    for key, value in section.items():
+        key = "rope_type" if key == "type" and "rope" in prefix else key
+        if isinstance(value, dict):
+            settings |= _settings(value, context, f"{prefix}{key}.")
+        elif value is not None and value != _PLAIN.get(key):
+            settings[f"{prefix}{key}"] = _SYNONYMS.get(value, value) if isinstance(value, str) else value
+    return settings
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=1e-6)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return bool(a == b) or (a is None and b is False) or (a is False and b is None)
+
+
+def _is_known(model: Any, path: str) -> bool:
+    """A config keeps whatever keys its file has. Those that its class neither declares nor reads do nothing."""
+    key = path.partition(".")[0]
+    if key in transformers.PretrainedConfig().to_dict() and key not in ("is_decoder", "add_cross_attention"):
+        return False
+    if key in inspect.signature(type(model.config)).parameters:
+        return True
+    readers = (
+        inspect.getmodule(type(model)),
+        inspect.getmodule(type(model.config)),
+        masking_utils,
+        modeling_rope_utils,
+    )
+    mention = re.compile(rf"""(?:(?:config|self)\.|["']){re.escape(key)}\b""")
+    return any(mention.search(inspect.getsource(module)) for module in readers if module)

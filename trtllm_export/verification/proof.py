@@ -1,0 +1,104 @@
+"""The verdict on all of a model's weights, and what it means for running its layers."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trtllm_export.runtime.results import PartError, Verification
+from trtllm_export.runtime.weights import Weights
+from trtllm_export.verification.pieces import Loan
+from trtllm_export.verification.weights import SCALE_TOLERANCE, WeightComparison, pair_weights, run_comparisons
+
+
+@dataclass(frozen=True)
+class History:
+    """What options and export.json say of how the two models are related."""
+
+    merged: bool  # with a LoRA adapter
+    model_is_export: bool  # of this very original
+    original_is_export: bool  # of anything
+
+
+class WeightProof:
+    def __init__(self, history: History, result: Verification) -> None:
+        self.history, self.result = history, result
+        self._by_layer: dict[str, list[WeightComparison]] = defaultdict(list)
+        self._scale_errors: dict[str, list[PartError]] = defaultdict(list)
+
+    def add(self, model: Weights, original: Weights, prefix: str, has_head: bool) -> None:
+        for comparison in pair_weights(model, original, self.history.merged):
+            if comparison.key.layer is not None:
+                name = f"layer {comparison.key.layer}"
+            else:
+                name = "embedding" if comparison.model.before_layers else "head" if has_head else "output"
+            self._by_layer[prefix + name].append(comparison)
+
+    def run(self, on_layer: Callable[[], None]) -> dict[str, Loan]:
+        """Returns, by layer, the original's values for the weights that are right but not the very same."""
+        every = [comparison for comparisons in self._by_layer.values() for comparison in comparisons]
+        last_of_layer = {id(layer[-1]) for layer in self._by_layer.values() if layer[-1].key.layer is not None}
+        for done in run_comparisons(every):
+            if id(done) in last_of_layer:
+                on_layer()
+        # The model may be the finer of the two, but one digit too many in a few places is a fault.
+        is_finer = self.history.original_is_export or any(comparison.looks_finer for comparison in every)
+        accept_finer = is_finer and not self.history.model_is_export
+        loans = {
+            name: Loan((it.model, it.original) for it in self._judge(name, layer, accept_finer))
+            for name, layer in self._by_layer.items()
+        }
+        self._summarise(every, accept_finer)
+        return loans
+
+    def _judge(self, layer: str, comparisons: list[WeightComparison], accept_finer: bool) -> list[WeightComparison]:
+        """Returns those that need the original's values to compute just what it does."""
+        rounded = []
+        for comparison in comparisons:
+            faults = comparison.faults(layer, accept_finer)
+            self.result.wrong_weights += faults
+            pieces = [*comparison.model.pieces, *comparison.original.pieces]
+            if not faults and (not comparison.identical or any(piece.tensor.decode for piece in pieces)):
+                rounded.append(comparison)
+            if faults and comparison.scale_error > SCALE_TOLERANCE:
+                expert = "" if comparison.key.expert is None else f"expert {comparison.key.expert} "
+                part = f"{expert}{comparison.model.site or comparison.model.part} weight scale"
+                self._scale_errors[layer].append(PartError(part, comparison.scale_error, SCALE_TOLERANCE))
+        return rounded
+
+    def _summarise(self, every: list[WeightComparison], accept_finer: bool) -> None:
+        result = self.result
+        result.parameters = _count_parameters(every)
+        if wrong := {(fault.layer, fault.tensor) for fault in result.wrong_weights}:
+            verdict = f"{len(wrong):,} tensors are wrong" if len(wrong) > 1 else "1 tensor is wrong"
+        elif all(comparison.identical for comparison in every):
+            verdict = "all identical"
+        elif accept_finer and any(comparison.finer for comparison in every):
+            verdict = "all round to the original's"
+            result.notes.append("The model's weights are finer than the original's, which are their rounding.")
+        else:
+            verdict = "all the original's, rightly rounded"
+        result.checks["weights"] = f"{result.parameters:,} parameters compared: {verdict}"
+
+    def mark_layers(self) -> None:
+        """Once the layers have run. A wrong weight fails its layer even if the text never reached it."""
+        by_name = {layer.name: layer for layer in self.result.layers}
+        for name, errors in self._scale_errors.items():
+            by_name[name].parts[:0] = errors
+        for fault in self.result.wrong_weights:
+            parts = by_name[fault.layer].parts
+            if not any(part.part == fault.part and part.fails for part in parts):
+                parts.append(PartError(fault.part, fault.error or float("inf"), 0.0))
+
+
+def _count_parameters(comparisons: list[WeightComparison]) -> int:
+    """A tied head counts once, and a bias that one model lacks not at all."""
+    tables: set[object] = set()
+    total = 0
+    for comparison in comparisons:
+        tensors = {comparison.model.pieces[0].tensor, comparison.original.pieces[0].tensor}
+        is_repeat = comparison.model.is_table and not tables.isdisjoint(tensors)
+        if not comparison.problem and not is_repeat and all(tensor.name for tensor in tensors):
+            total += comparison.height * comparison.model.width
+        if comparison.model.is_table:
+            tables |= tensors
+    return total

@@ -1,0 +1,187 @@
+"""The course of a verification: compare what can be compared, and put the findings into words."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+
+from trtllm_export.errors import listing
+from trtllm_export.options import Progress
+from trtllm_export.runtime.codec import Codec
+from trtllm_export.runtime.forms import OpenModel, TrtllmForm
+from trtllm_export.runtime.reference import ReferenceStack
+from trtllm_export.runtime.results import Difference, Verification
+from trtllm_export.runtime.token_checks import Sample, compare_tokenizers, sample_tokens
+from trtllm_export.sources.tokenizers import Tokenizer
+from trtllm_export.spec import ModelSpec
+from trtllm_export.verification.layers import StackComparison, Streams
+from trtllm_export.verification.pairing import AnyStack, compare_described, describe, pair_stacks, pair_unloaded
+from trtllm_export.verification.proof import History, WeightProof
+from trtllm_export.verification.settings import comparable
+
+TOKENS = 128
+QUANTISED_TOKENS = 256  # perplexity needs more of them than a search for faults does
+NOTABLE_LOSS = 0.05  # of perplexity
+_LISTED_WEIGHTS = 5
+
+
+@dataclass
+class Verifier:
+    """One original, and the ways to hold a model against it."""
+
+    original: OpenModel
+    result: Verification
+    device: torch.device
+    texts: list[str]
+    tokens: int | None
+    stacks: dict[str, AnyStack] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.stacks = dict(self.original.form.stacks(self.device, deferred=True))
+        self.last = list(self.stacks.values())[-1]
+        self.codec = Codec(self.original.tokenizer, self.original.label) if self.original.tokenizer else None
+        if self.original.is_nemo:
+            self.result.notes.append(
+                "The original is a NeMo checkpoint, so both sides rest on this package's reader. "
+                "If the model has a Hugging Face original, verify against that too."
+            )
+
+    def _note_weaker_proof(self, model: OpenModel) -> None:
+        if isinstance(model.form, TrtllmForm) and isinstance(self.original.form, TrtllmForm):
+            self.result.notes += [
+                f"No transformers class expresses {side.label}, so it runs through the reference runtime. That is "
+                "a weaker proof: a mistake in the runtime or in the mapping table would be on both sides."
+                for side in (self.original, model)
+                if side.source
+            ]
+
+    def _has_same_stacks(self, names: list[str]) -> bool:
+        if set(names) != self.stacks.keys():
+            self._add_settings([Difference("the number of stacks", len(names), len(self.stacks), fails=True)])
+        return set(names) == self.stacks.keys()
+
+    def _add_settings(self, differences: list[Difference]) -> None:
+        self.result.checks["settings"] = "agree"
+        self.result.settings += differences
+        self.result.failures += [str(difference) for difference in differences if difference.fails]
+
+    def check_engine_settings(self, described: dict[str, ModelSpec]) -> bool:
+        """Whether the two can be run side by side."""
+        if not self._has_same_stacks(list(described)):
+            return False
+        for name, stack in self.stacks.items():
+            self._add_settings(compare_described(described[name], True, stack, _prefix(name)))
+        return all(comparable(described[name], describe(stack)) for name, stack in self.stacks.items())
+
+    def check_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        codec = Codec(tokenizer, self.result.model) if tokenizer else None
+        compare_tokenizers(codec, self.codec, self.result)
+        self.codec = self.codec or codec
+
+    def check_vocabulary(self, vocab: int, tokenizer: Tokenizer | None, extra_tokens_win: bool = False) -> None:
+        """Rows that no token names are padding, which may be dropped, or kept as long as it is never chosen."""
+        expected = self.last.sizes.vocab
+        if vocab < expected:
+            only_padding_is_unknown = self.original.is_nemo or self.original.tokenizer
+            fails = not only_padding_is_unknown or bool(self.codec and vocab < self.codec.tokenizer.size)
+        else:
+            fails = extra_tokens_win and tokenizer is not None and vocab > tokenizer.size
+        if vocab != expected:
+            difference = Difference("vocabulary size", vocab, expected, fails)
+            self.result.settings.append(difference)
+        if fails:
+            consequence = ", and the extra rows get chosen" if extra_tokens_win else ""
+            self.result.failures.append(f"{difference}{consequence}")
+
+    def sample(self, vocab: int, context: int) -> Sample:
+        wanted = self.tokens or (QUANTISED_TOKENS if self.result.quantization and self.codec else TOKENS)
+        shortest = min(context, *(stack.sizes.context for stack in self.stacks.values()))
+        return sample_tokens(self.codec, self.texts, wanted, min(vocab, self.last.sizes.vocab), shortest)
+
+    def inputs(self, sample: Sample) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        """Each stack's ids, and the tokens that it should predict. A decoder is fed its encoder's text."""
+        ids = torch.tensor(sample.rows)
+        if len(self.stacks) == 1:
+            return [(ids, torch.tensor(sample.targets()))]
+        assert isinstance(self.last, ReferenceStack)
+        start = torch.full_like(ids[:, :1], self.last.graph.start_token or 0)
+        return [(ids, None), (torch.cat([start, ids[:, :-1]], 1), torch.full_like(ids, -1))]
+
+    def check_model(self, model: OpenModel, history: History, progress: Progress | None) -> None:
+        stacks: dict[str, AnyStack] = dict(model.form.stacks(self.device, deferred=True))
+        last, result = list(stacks.values())[-1], self.result
+        self._note_weaker_proof(model)
+        result.quantization = str(last.quantization) or None
+        names = list(stacks) if self._has_same_stacks(list(stacks)) else []
+        pairings = {name: pair_stacks(stacks[name], self.stacks[name], _prefix(name)) for name in names}
+        for pairing in pairings.values():
+            self._add_settings(pairing.settings)
+        self.check_tokenizer(model.tokenizer)
+        if not pairings or not all(pairing.comparable for pairing in pairings.values()):
+            return
+
+        # Each layer is counted twice: when its weights have been compared, and when it has run.
+        on_layer = _counter(progress, 2 * sum(stack.sizes.layers for stack in stacks.values()))
+        proof = WeightProof(history, result)
+        for name, pairing in pairings.items():
+            proof.add(*pairing.weights(), _prefix(name), has_head=stacks[name] is last)
+        proof.add(*pair_unloaded(last, self.last, result), _prefix(names[-1]), has_head=True)
+        loans = proof.run(on_layer)
+
+        sample = self.sample(last.sizes.vocab, min(stack.sizes.context for stack in stacks.values()))
+        memory: Streams | None = None
+        for name, (ids, targets) in zip(stacks, self.inputs(sample), strict=True):
+            tolerances = pairings[name].tolerances
+            comparison = StackComparison(stacks[name], self.stacks[name], result, _prefix(name), loans, tolerances)
+            memory = comparison.finish(comparison.run(ids, memory, on_layer), targets)
+        proof.mark_layers()
+        self.check_vocabulary(last.sizes.vocab, model.tokenizer, comparison.extra_tokens_win)
+
+    def conclude(self) -> None:
+        result = self.result
+        tolerated = [str(difference) for difference in result.settings if not difference.fails]
+        if failing := [difference.setting for difference in result.settings if difference.fails]:
+            result.checks["settings"] = f"differ in {listing(failing, 'and')}"
+        result.notes += [f"{difference[0].upper()}{difference[1:]}." for difference in tolerated]
+        result.failures += _divergences(result)
+        if result.float16_overflows:
+            result.notes.append(
+                f"Activations would overflow float16, first in {result.float16_overflows[0]}. "
+                "Export with --dtype bfloat16 or float32."
+            )
+        loss = result.logits and result.logits.perplexity_change
+        if result.quantization and result.passed and loss and loss > NOTABLE_LOSS:
+            result.notes.append(
+                f"The quantisation is done right, but it raises perplexity by {loss:.0%}. "
+                "Try the model on your own task before you deploy it, or use a finer mode."
+            )
+
+
+def _divergences(result: Verification) -> list[str]:
+    """The first, and then a few of the wrong weights."""
+    faults, failures = list(result.wrong_weights), []
+    if layer := result.first_divergence:
+        part = layer.worst
+        own = [fault for fault in faults if fault.layer == layer.name]
+        if cause := next((fault for fault in own if fault.part == part.part), own[0] if own else None):
+            faults.remove(cause)
+            failures.append(f"the first divergence is in {layer.name}, {cause.part}: {cause}")
+        else:
+            failures.append(
+                f"the first divergence is in {layer.name}, {part.part}: "
+                f"its relative error is {part.error:.2g}, against a tolerance of {part.tolerance:.2g}"
+            )
+    failures += [f"in {fault.layer}, {fault}" for fault in faults[:_LISTED_WEIGHTS]]
+    if unlisted := faults[_LISTED_WEIGHTS:]:
+        failures.append(f"--json lists these and {len(unlisted):,} more under wrong_weights")
+    return failures
+
+
+def _prefix(stack: str) -> str:
+    return f"{stack} " if stack else ""
+
+
+def _counter(progress: Progress | None, total: int) -> Callable[[], None]:
+    done = count(1)
+    return lambda: progress(next(done), total) if progress else None
