@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 
 from trtllm_export import ExportError, convert, verify
-from trtllm_export.options import ConvertOptions
-from trtllm_export.runtime.codec import Codec
-from trtllm_export.runtime.forms import open_model
+from trtllm_export.base.options import ConvertOptions
 from trtllm_export.runtime.interface import Probe, Stack
-from trtllm_export.runtime.prompts import read_texts, shipped_texts
+from trtllm_export.runtime.opening import open_model
 from trtllm_export.runtime.rounding import FP8_MAX, round_to_fp8
-from trtllm_export.runtime.token_checks import sample_tokens
+from trtllm_export.runtime.text.codec import Codec
+from trtllm_export.runtime.text.prompts import read_texts, shipped_texts
 from trtllm_export.verification.metrics import LogitComparison
+from trtllm_export.verification.token_checks import sample_tokens
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 MODES: dict[str, ConvertOptions] = {
@@ -88,7 +88,7 @@ def print_causes(model: str, arguments: argparse.Namespace) -> None:
         export = Path(scratch) / "export"
         convert(model, export, dtype="bfloat16", quantize="fp8", device=arguments.device)
         sides = [open_model(path, {}, "float32") for path in (model, export)]
-        original, quantised = (side.form.stacks(torch.device(arguments.device))[""] for side in sides)
+        original, quantised = (side.backend.stacks(torch.device(arguments.device))[""] for side in sides)
         assert sides[1].tokenizer  # calibration has used it
         texts = read_texts(arguments.text) if arguments.text else shipped_texts("evaluation")
         codec, spec = Codec(sides[1].tokenizer, model), original.spec

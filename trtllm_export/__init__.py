@@ -3,36 +3,35 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trtllm_export.errors import ExportError as ExportError
-
-__version__ = "0.1.0"
+from trtllm_export.base.errors import ExportError as ExportError
+from trtllm_export.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from trtllm_export.conversion import convert as convert
-    from trtllm_export.engine.benchmarking import bench as bench
-    from trtllm_export.engine.building import build as build
-    from trtllm_export.engine.serving import serve as serve
-    from trtllm_export.engine.triton_repository import triton as triton
-    from trtllm_export.inspection import inspect as inspect
-    from trtllm_export.nemo_exporter import TensorRTLLM as TensorRTLLM
-    from trtllm_export.pipeline import export as export
-    from trtllm_export.runtime.generation import generate as generate
+    from trtllm_export.commands.bench import bench as bench
+    from trtllm_export.commands.build import build as build
+    from trtllm_export.commands.convert import convert as convert
+    from trtllm_export.commands.export import export as export
+    from trtllm_export.commands.generate import generate as generate
+    from trtllm_export.commands.inspect import inspect as inspect
+    from trtllm_export.commands.nemo_exporter import TensorRTLLM as TensorRTLLM
+    from trtllm_export.commands.serve import serve as serve
+    from trtllm_export.commands.triton import triton as triton
+    from trtllm_export.commands.verify import verify as verify
     from trtllm_export.sources.checkpoint import open_checkpoint as open_checkpoint
-    from trtllm_export.verification.command import verify as verify
 
 # Each name is imported on first use, so that `convert` never pays for torch.
 _HOMES = {
-    "TensorRTLLM": "nemo_exporter",
-    "bench": "engine.benchmarking",
-    "build": "engine.building",
-    "convert": "conversion",
-    "export": "pipeline",
-    "generate": "runtime.generation",
-    "inspect": "inspection",
+    "TensorRTLLM": "commands.nemo_exporter",
+    "bench": "commands.bench",
+    "build": "commands.build",
+    "convert": "commands.convert",
+    "export": "commands.export",
+    "generate": "commands.generate",
+    "inspect": "commands.inspect",
     "open_checkpoint": "sources.checkpoint",
-    "serve": "engine.serving",
-    "triton": "engine.triton_repository",
-    "verify": "verification.command",
+    "serve": "commands.serve",
+    "triton": "commands.triton",
+    "verify": "commands.verify",
 }
 
 

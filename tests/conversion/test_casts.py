@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from trtllm_export.dtypes import FP8, bits_of
-from trtllm_export.plan.views import Arithmetic
+from trtllm_export.base.dtypes import FP8, bits_of
+from trtllm_export.model.views import Arithmetic
 from trtllm_export.stream.casts import convert_bits, largest_magnitude
 
 PLAIN = Arithmetic()

@@ -11,7 +11,8 @@ import pytest
 
 from tests.conversion.helpers import contents, copied, invoke, unpacked
 from tests.support import LLAMA_NEMO1, LLAMA_NEMO2, run_cli
-from trtllm_export import ExportError, convert, generate, inspect, limits
+from trtllm_export import ExportError, convert, generate, inspect
+from trtllm_export.base import limits
 from trtllm_export.storage.pickles import load_pickle
 
 

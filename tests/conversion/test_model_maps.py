@@ -7,7 +7,7 @@ import torch
 from benchmarks.synthetic import Model
 from tests.conversion.helpers import assert_refused, config_of, export, load_model, make
 from tests.support import LLAMA_NEMO1
-from trtllm_export.plan.tables import TABLE_FOLDER, built_in_architectures
+from trtllm_export.model.tables.loading import TABLE_FOLDER, built_in_architectures
 
 
 def test_every_table_is_loaded():

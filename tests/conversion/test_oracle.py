@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from benchmarks.synthetic import LAYERS, Model, write_rank_files, write_torch_dist, write_zarr
 from tests.conversion.helpers import contents, export, rank
+from tests.support import SAMPLES
 from trtllm_export import open_checkpoint
-from trtllm_export.manifest import check_files, read_manifest
+from trtllm_export.output.manifest import check_files, read_manifest
 
 DTYPES = ["bfloat16", "float16", "float32"]
 
@@ -183,10 +184,11 @@ def test_zarr_from_before_november_2023_holds_gate_and_up_by_rank(tmp_path):
 
 
 def test_megatron_legacy_holds_each_ranks_q_then_k_then_v(tmp_path):
-    model, name = Model(kv_heads=4), f"{LAYERS}self_attention.linear_qkv.weight"
-    tensors = model.random_tensors()
-    by_rank = tensors[name].unflatten(1, (2, 2, 3, -1)).transpose(2, 3).flatten(1, 4)
-    source = write_rank_files(tmp_path / "source", model.config(megatron_legacy=True), tensors | {name: by_rank}, tp=2)
-    assert_matches_oracle(
-        source, model, tensors, {"tp": 4, "pp": 1, "ep": 1, "parallel_embedding": False}, "bfloat16", 64
-    )
+    """Which is how a TensorRT-LLM rank holds them."""
+    source = SAMPLES / "gpt2b/legacy-tp2.nemo"
+    out = export(source, tmp_path / "out", tp=2, dtype="float32", overrides={"megatron_legacy": True}).out
+    stored = open_checkpoint(source).state_dict[
+        "model.language_model.encoder.layers.0.self_attention.query_key_value.weight"
+    ]
+    for number, rows in enumerate(torch.from_numpy(stored.astype("float32")).chunk(2)):
+        assert torch.equal(rank(out, number)["transformer.layers.0.attention.qkv.weight"], rows)

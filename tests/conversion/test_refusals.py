@@ -22,7 +22,8 @@ from tests.conversion.helpers import (
     unpacked,
 )
 from tests.support import LLAMA_NEMO1, LLAMA_NEMO2, SAMPLES
-from trtllm_export import ExportError, convert, limits, open_checkpoint
+from trtllm_export import ExportError, convert, open_checkpoint
+from trtllm_export.base import limits
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 675840\n"
 FC2 = f"{LAYERS}mlp.linear_fc2.weight"
@@ -142,9 +143,8 @@ def test_chunks_must_tile_their_tensor(change, tmp_path, out):
         ("hidden_size=-4", ["invalid hidden_size: -4"]),
         ("position_embedding_type=alibi", ["position_embedding_type", "alibi"]),
         ("activation=approx-gelu", ["approx-gelu"]),
-        ("transformer_block_type=post_ln", ["transformer_block_type", "post_ln"]),
         ("window_size=[8, 8]", ["window_size", "causal"]),
-        ("softmax_scale=0.125", ["softmax_scale", "cannot express"]),
+        ("softmax_scale=0.125", ["granite", "Use --format hf"]),
         ("rotary_interleaved=true", ["rotary_percent"]),
         ("name=megatron_falcon_gpt", ["Falcon"]),
         ("multi_latent_attention=true", ["multi_latent_attention"]),
@@ -167,6 +167,12 @@ def test_a_config_that_is_wrong_or_cannot_be_expressed(setting, words, tmp_path,
 )
 def test_other_nemo_2_models(target, kind, out):
     assert_refused(LLAMA_NEMO2, out, kind, options=["--set", f"_target_=nemo.collections.{target}"])
+
+
+def test_a_switch_of_the_code_before_megatron_core_is_refused_only_there(tmp_path, out):
+    options = ["--no-tokenizer", "--set", "transformer_block_type=post_ln"]
+    assert_refused(SAMPLES / "gpt2b/legacy-tp2.nemo", out, "transformer_block_type", "post_ln", options=options)
+    assert invoke("convert", make(tmp_path / "folder"), "-o", out, *options).exit_code == 0
 
 
 def test_a_stray_tensor(tmp_path, out):
@@ -207,7 +213,7 @@ def test_python_callers_get_the_same_checks(out):
     with pytest.raises(TypeError, match="tensor_parallel"):
         convert(LLAMA_NEMO1, out, tensor_parallel=2)
     with pytest.raises(ExportError, match="bfloat16, float16 or float32"):
-        convert(LLAMA_NEMO1, out, dtype="half")
+        convert(LLAMA_NEMO1, out, dtype="bf17")
     with pytest.raises(ExportError, match="tp cannot be 0"):
         convert(LLAMA_NEMO1, out, tp=0)
 

@@ -8,8 +8,8 @@ import torch
 from tests.engine.standins import H100
 from tests.support import LLAMA_NEMO1
 from trtllm_export import ExportError, bench
-from trtllm_export.engine.bench_results import Latency
-from trtllm_export.engine.gpus import MemoryWatch
+from trtllm_export.deploy.bench.results import Latency
+from trtllm_export.deploy.upstream.gpus import MemoryWatch
 from trtllm_export.runtime.timing import Timer
 
 SMALL = {"batch_sizes": [2], "input_lengths": [8], "output_lengths": [4]}

@@ -178,7 +178,7 @@ def test_an_interruption_stops_the_workers_and_leaves_only_the_log(machine, conv
 
 
 def test_a_long_build_reports_upstreams_latest_line(machine, engine, monkeypatch):
-    monkeypatch.setattr("trtllm_export.engine.building.REPORT_SECONDS", 0)
+    monkeypatch.setattr("trtllm_export.commands.build.REPORT_SECONDS", 0)
     machine.set(fault="hang")
 
     def status(line):

@@ -7,7 +7,7 @@ import pytest
 from tests.engine.standins import H100
 from tests.support import LLAMA_NEMO1, LLAMA_NEMO2
 from trtllm_export import ExportError, export
-from trtllm_export.engine.runner import is_engine
+from trtllm_export.runtime.engines.folder import is_engine
 
 ALL = ["convert", "verify", "build"]
 

@@ -4,10 +4,10 @@ import pytest
 
 from tests.engine.standins import H100
 from trtllm_export import ExportError
-from trtllm_export.engine.checkpoint import Part
-from trtllm_export.engine.config import ModelConfig, typed
-from trtllm_export.engine.gpus import visible_gpus
-from trtllm_export.engine.recipe import check_builder, make_recipe
+from trtllm_export.deploy.building.recipe import check_builder, make_recipe
+from trtllm_export.deploy.upstream.gpus import visible_gpus
+from trtllm_export.sources.trtllm.checkpoint import Component
+from trtllm_export.sources.trtllm.config import ModelConfig, typed
 
 LLAMA_70B = {
     "architecture": "LlamaForCausalLM",
@@ -28,7 +28,7 @@ B200 = {"name": "NVIDIA B200", "compute_cap": "10.0", "memory.total": "183359"}
 
 def parts(gigabytes=1.0, tp=1, quant=None, **fields):
     config = LLAMA_70B | {"mapping": {"tp_size": tp, "world_size": tp}, "quantization": quant or {}} | fields
-    return {"": Part(config, typed(config, ModelConfig, "config"), [int(gigabytes * 1e9)] * tp)}
+    return {"": Component(config, typed(config, ModelConfig, "config"), [int(gigabytes * 1e9)] * tp)}
 
 
 def check(model, **options):

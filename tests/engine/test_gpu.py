@@ -11,7 +11,7 @@ import urllib.request
 import pytest
 
 from tests.support import COMMAND, LLAMA_NEMO2, run_cli
-from trtllm_export.engine.gpus import visible_gpus
+from trtllm_export.deploy.upstream.gpus import visible_gpus
 
 pytestmark = [
     pytest.mark.gpu,

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import LLAMA_NEMO1, SAMPLES
 from trtllm_export import ExportError, TensorRTLLM, generate
-from trtllm_export.engine.runner import is_engine
-from trtllm_export.nemo_arguments import translate
+from trtllm_export.commands.nemo_arguments import translate
+from trtllm_export.runtime.engines.folder import is_engine
 
 
 def test_export_and_forward(machine, tmp_path):

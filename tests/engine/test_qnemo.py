@@ -10,8 +10,8 @@ import pytest
 
 from tests.support import LLAMA_NEMO1, LLAMA_NEMO2
 from trtllm_export import ExportError, build, export
-from trtllm_export.engine.checkpoint import open_trtllm_checkpoint
 from trtllm_export.sources.tokenizers import open_tokenizer
+from trtllm_export.sources.trtllm.checkpoint import open_trtllm_checkpoint
 
 MODELOPT = {
     "producer": {"name": "modelopt", "version": "0.27.1"},
@@ -59,7 +59,7 @@ def test_inspect_takes_an_archive(qnemo, command):
 
 
 def test_recognising_needs_no_numpy():
-    code = "import sys, trtllm_export.engine.checkpoint; sys.exit('numpy' in sys.modules)"
+    code = "import sys, trtllm_export.sources.trtllm.checkpoint; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -7,7 +7,8 @@ from safetensors.numpy import load_file
 
 from tests.support import SAMPLES
 from trtllm_export import ExportError, build, convert
-from trtllm_export.engine.runner import EngineRunner, is_engine
+from trtllm_export.runtime.engines.folder import is_engine
+from trtllm_export.runtime.engines.runner import EngineRunner
 
 PROMPT = [1, 40, 41, 42, 43, 44, 45, 46]
 LOGITS = ["--gather_context_logits"]

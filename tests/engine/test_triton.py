@@ -101,10 +101,10 @@ def test_t5_has_both_engines_and_starts_its_decoder_as_nemo_does(machine, engine
 
 def test_unusable_templates_leave_the_old_repository(machine, engine, templates, tmp_path, monkeypatch):
     folder, out = engine("windowed"), tmp_path / "repository"
-    monkeypatch.setattr("trtllm_export.engine.triton_repository.TEMPLATE_PLACES", (tmp_path / "absent",))
+    monkeypatch.setattr("trtllm_export.commands.triton.TEMPLATE_PLACES", (tmp_path / "absent",))
     with pytest.raises(ExportError, match="--templates"):
         triton(folder, out)
-    monkeypatch.setattr("trtllm_export.engine.triton_repository.TEMPLATE_PLACES", (templates,))
+    monkeypatch.setattr("trtllm_export.commands.triton.TEMPLATE_PLACES", (templates,))
     triton(folder, out)
     with pytest.raises(ExportError, match="--overwrite"):
         triton(folder, out)

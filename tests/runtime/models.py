@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support import LLAMA_NEMO2
-from trtllm_export.runtime.forms import open_model
 from trtllm_export.runtime.interface import Probe
+from trtllm_export.runtime.opening import open_model
 
 TOKENIZER = LLAMA_NEMO2 / "context/nemo_tokenizer"
 CPU = torch.device("cpu")
@@ -65,7 +65,7 @@ def load_transformers(folder):
 def layered_logits(path, *inputs):
     """The logits of a model that is run a layer at a time. T5 takes two inputs."""
     memory = None
-    for stack, ids in zip(open_model(path, {}, "float32").form.stacks(CPU).values(), inputs, strict=True):
+    for stack, ids in zip(open_model(path, {}, "float32").backend.stacks(CPU).values(), inputs, strict=True):
         hidden, step = stack.begin(ids, memory)
         for index in range(stack.sizes.layers):
             hidden = stack.layer(index)(hidden, step, Probe())

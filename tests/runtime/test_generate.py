@@ -10,8 +10,8 @@ from tests.runtime.models import TOKENIZER, edit_json, edit_tensor, load_transfo
 from tests.support import LLAMA_NEMO1, SAMPLES
 from trtllm_export import ExportError, convert, generate, open_checkpoint
 from trtllm_export.cli import cli
-from trtllm_export.runtime.codec import Codec, TextStream
-from trtllm_export.runtime.prompts import Prompt
+from trtllm_export.runtime.text.codec import Codec, TextStream
+from trtllm_export.runtime.text.prompts import Prompt
 from trtllm_export.sources.tokenizers import open_tokenizer
 
 PROMPT = "The quick brown fox"

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from trtllm_export import ExportError
-from trtllm_export.runtime.calibration import calibration_texts
-from trtllm_export.runtime.prompts import read_prompts
+from trtllm_export.calibration.activations import calibration_texts
+from trtllm_export.runtime.text.prompts import read_prompts
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_reading_needs_no_torch():
     modules = ", ".join(
         f"trtllm_export.runtime.{name}" for name in ("calibration", "timing", "generation", "verification")
     )
-    code = f"import sys, {modules}; trtllm_export.runtime.calibration.calibration_texts(None)"
+    code = f"import sys, {modules}; trtllm_export.calibration.activations.calibration_texts(None)"
     code += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 

@@ -8,11 +8,11 @@ import torch
 from tests.runtime.models import CPU, edit_tensor, layered_logits, load_transformers
 from tests.support import LLAMA_NEMO2
 from trtllm_export import ExportError, convert, generate, open_checkpoint, verify
-from trtllm_export.runtime import calibration
-from trtllm_export.runtime.calibration import calibration_texts, measure_activations
-from trtllm_export.runtime.forms import open_model
-from trtllm_export.runtime.prompts import shipped_texts
+from trtllm_export.calibration import activations as calibration
+from trtllm_export.calibration.activations import calibration_texts, measure_activations
+from trtllm_export.runtime.opening import open_model
 from trtllm_export.runtime.rounding import round_to_fp8, round_to_integers
+from trtllm_export.runtime.text.prompts import shipped_texts
 
 LAYER = "transformer.layers.1."
 FP8 = {"quantize": "fp8", "kv_cache": "fp8"}
@@ -84,7 +84,7 @@ def test_sound_quantisation_passes_with_its_loss_reported(original, exported, na
     losses = [layer.quantization_loss for layer in result.lossiest_layers]
     assert losses == sorted(losses, reverse=True) and 1e-3 < losses[-1] <= losses[0] < 0.6
     # Generation rounds just as verification does.
-    logits, advance = open_model(folder, {}).form.runner(CPU, "float32").start([IDS[0, :1].tolist()])
+    logits, advance = open_model(folder, {}).backend.runner(CPU, "float32").start([IDS[0, :1].tolist()])
     found = torch.cat([logits, *(advance(token[None]) for token in IDS[0, 1:8])])
     rounded, exact = (layered_logits(path, IDS[:, :8])[0] for path in (folder, original(name)))
     assert (found - rounded).norm() < (exact - rounded).norm() / 4
@@ -94,7 +94,11 @@ def test_sound_quantisation_passes_with_its_loss_reported(original, exported, na
 def test_both_formats_round_alike(original, exported):
     trtllm, hf, exact = (
         layered_logits(path, IDS)
-        for path in (exported("llama", **FP8), exported("llama", **FP8, format="hf"), original("llama"))
+        for path in (
+            exported("llama", quantize="fp8"),
+            exported("llama", quantize="fp8", format="hf"),
+            original("llama"),
+        )
     )
     assert (trtllm - hf).norm() < (trtllm - exact).norm() / 2
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from tests.runtime.models import CPU, edit_json, edit_tensor, edit_tensors, layered_logits, load_transformers
 from tests.support import SAMPLES
 from trtllm_export import ExportError, convert
-from trtllm_export.runtime.forms import open_model
+from trtllm_export.runtime.opening import open_model
+from trtllm_export.runtime.reference.graph import read_graph
 from trtllm_export.runtime.timing import Timer
-from trtllm_export.runtime.trtllm_config import read_graph
 
 IDS = torch.randint(3, 384, (2, 40), generator=torch.Generator().manual_seed(0))
 LAYOUTS = [
@@ -46,13 +46,13 @@ MINIMAL = {
 @pytest.mark.parametrize(("name", "layout"), LAYOUTS, ids=[name for name, _ in LAYOUTS])
 @torch.inference_mode()
 def test_every_way_to_run_gives_transformers_logits(original, exported, name, layout, monkeypatch):
-    monkeypatch.setattr("trtllm_export.runtime.reference._PIECE", 5)
+    monkeypatch.setattr("trtllm_export.runtime.reference.stack._PIECE", 5)
     expected = load_transformers(original(name))(IDS).logits
     for path in (exported(name, dtype="float32", **layout), original(name)):
         torch.testing.assert_close(layered_logits(path, IDS), expected, atol=2e-3, rtol=0)
         # With the cache, from prompts of unequal length, and well past the window.
         logits, advance = (
-            open_model(path, {}).form.runner(CPU, "float32").start([IDS[0, :12].tolist(), IDS[1, :3].tolist()])
+            open_model(path, {}).backend.runner(CPU, "float32").start([IDS[0, :12].tolist(), IDS[1, :3].tolist()])
         )
         for step in range(20):
             torch.testing.assert_close(logits, expected[[0, 1], [11 + step, 2 + step]], atol=2e-3, rtol=0)
@@ -71,7 +71,7 @@ def test_t5_gives_nemos_logits(tmp_path, tp):
 @torch.inference_mode()
 def test_t5_decodes_a_padded_batch_as_it_does_each_text_whole():
     path, prompts, fed = SAMPLES / "t5/relative-tp2.nemo", [IDS[0, :17], IDS[1, :5]], IDS[0, :12]
-    runner = open_model(path, {}, "float32").form.runner(CPU, "float32")
+    runner = open_model(path, {}, "float32").backend.runner(CPU, "float32")
     logits, advance = runner.start([prompt.tolist() for prompt in prompts])
     found = torch.stack([logits, *(advance(token.repeat(2)) for token in fed)], 1)
     decoder_ids = torch.cat([torch.tensor([runner.start_token]), fed])[None]

@@ -17,7 +17,7 @@ from tests.tokenization.makers import (
     source_in,
     write,
 )
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.tokenizers import (
     NoTokenizer,
     nemo1_section,

@@ -15,12 +15,12 @@ from tests.support import LLAMA_NEMO2
 from tests.tokenization.hf_folders import END, byte_level, cases, export, llama, qwen, save_case
 from tests.tokenization.makers import source_in, write
 from trtllm_export import ExportError, convert, verify
-from trtllm_export.engine.checkpoint import open_trtllm_checkpoint
-from trtllm_export.engine.tokenizer_files import checkpoint_tokenizer
-from trtllm_export.runtime.codec import Codec, TextStream
-from trtllm_export.runtime.results import Verification
-from trtllm_export.runtime.token_checks import compare_tokenizers
+from trtllm_export.deploy.tokenizer_files import checkpoint_tokenizer
+from trtllm_export.runtime.text.codec import Codec, TextStream
 from trtllm_export.sources.tokenizers import open_tokenizer
+from trtllm_export.sources.trtllm.checkpoint import open_trtllm_checkpoint
+from trtllm_export.verification.results import Verification
+from trtllm_export.verification.token_checks import compare_tokenizers
 
 # Part of GenerationConfig().to_dict() in transformers 4.
 OLD_DUMP = {"max_length": 20, "max_new_tokens": None, "min_length": 0, "do_sample": False, "num_beams": 1}

@@ -10,7 +10,7 @@ from huggingface_hub import errors
 
 from tests.tokenization import makers
 from tests.tokenization.makers import LLAMA_LIKE, byte_level_json, in_transformers, sentencepiece_model, write
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.tokenizers import NoTokenizer, open_tokenizer
 from trtllm_export.storage.files import LFS_POINTER
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import click
 
-from trtllm_export import __version__
-from trtllm_export.arguments import PATHS, normalises_arguments
-from trtllm_export.errors import ExportError, listing
+from trtllm_export.base.arguments import PATHS, normalises_arguments
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.base.version import __version__
 
 # Each lives in the module of its name, and is imported only when it runs.
 COMMANDS = ["inspect", "convert", "verify", "generate", "build", "export", "serve", "triton", "bench"]

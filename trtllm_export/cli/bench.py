@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from trtllm_export.arguments import normalises_arguments
+from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.cli.common import POSITIVE, device_option
 from trtllm_export.cli.engine_options import PassingCommand, deployment_options, echo_status
 from trtllm_export.output.places import write_whole
@@ -38,8 +38,8 @@ def command(
 
     Give several models, or .json files of earlier results, to compare them. FLAGS go to trtllm-bench.
     """
-    from trtllm_export.engine import bench_results
-    from trtllm_export.engine.benchmarking import bench
+    from trtllm_export.commands.bench import bench
+    from trtllm_export.deploy.bench import results as bench_results
 
     saved = {model: bench_results.read_results(model) for model in models if Path(model).suffix == ".json"}
     if options["label"] and len(models) - len(saved) > 1:

@@ -22,7 +22,7 @@ def command(checkpoint: str, out: str, **options: Any) -> None:
 
     FLAGS go to trtllm-build, and win over the ones derived from the model.
     """
-    from trtllm_export.engine.building import build
+    from trtllm_export.commands.build import build
 
     result = build(checkpoint, out, status=echo_status, **options)
     echo_notes(result.notes)

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import click
 
-from trtllm_export.arguments import CHOICES, normalised
-from trtllm_export.errors import ExportError, format_bytes
-from trtllm_export.options import Progress
+from trtllm_export.base.arguments import CHOICES, normalised
+from trtllm_export.base.errors import ExportError, format_bytes
+from trtllm_export.base.options import Progress
 from trtllm_export.storage.documents import parse_yaml
 
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -3,11 +3,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from trtllm_export.base.errors import format_bytes, listing
 from trtllm_export.cli import common
-from trtllm_export.errors import format_bytes, listing
 
 if TYPE_CHECKING:
-    from trtllm_export.conversion import Conversion
+    from trtllm_export.commands.convert import Conversion
 
 
 @click.command()
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def command(source: str, out: str, dry_run: bool, **options: Any) -> None:
     """Convert a NeMo or Hugging Face checkpoint."""
     started = time.monotonic()
-    from trtllm_export.conversion import convert
+    from trtllm_export.commands.convert import convert
 
     with common.progress_display("writing") as progress:
         conversion = convert(source, out, dry_run=dry_run, progress=progress, **options)

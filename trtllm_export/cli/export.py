@@ -60,7 +60,7 @@ def command(ctx: click.Context, /, config: str | None, flags: list[str], **optio
     if "source" not in job or "out" not in job:
         raise click.UsageError("Give SOURCE and --out, here or in the file of --config.")
 
-    from trtllm_export.pipeline import export
+    from trtllm_export.commands.export import export
 
     let_idle_threads_sleep()
     with ExitStack() as display:

@@ -31,8 +31,9 @@ def command(model: str, prompt: str | None, input_file: str | None, **options: A
 
     Sampling options that are left unset come from the model's generation config.
     """
-    from trtllm_export.runtime.generation import Completion, generate
-    from trtllm_export.runtime.prompts import read_prompts
+    from trtllm_export.commands.generate import generate
+    from trtllm_export.generation.results import Completion
+    from trtllm_export.runtime.text.prompts import read_prompts
 
     if (prompt is None) == (input_file is None):
         raise click.UsageError("Give either a PROMPT or --input FILE.")

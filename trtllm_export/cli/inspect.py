@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from trtllm_export.base.errors import format_bytes
 from trtllm_export.cli import common
-from trtllm_export.errors import format_bytes
-from trtllm_export.plan.differences import in_words
-from trtllm_export.plan.facts import ByLayer
+from trtllm_export.model.differences import in_words
+from trtllm_export.model.flattening import ByLayer
 from trtllm_export.sources.kinds import KINDS
 
 if TYPE_CHECKING:
-    from trtllm_export.inspection import Inspection
+    from trtllm_export.commands.inspect import Inspection
 
 _FORMATS = {"trtllm": "TensorRT-LLM checkpoint", "qnemo": "ModelOpt .qnemo"} | {it.format: it.title for it in KINDS}
 _SIZES = {
@@ -39,7 +39,7 @@ _LABEL = 13
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 def command(source: str, as_json: bool, **options: Any) -> None:
     """Show what a checkpoint is, how it can be split, and anything suspect."""
-    from trtllm_export.inspection import inspect
+    from trtllm_export.commands.inspect import inspect
 
     report = inspect(source, **options)
     if as_json:

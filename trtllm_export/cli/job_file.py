@@ -8,9 +8,17 @@ from typing import Any
 
 import click
 
-from trtllm_export import limits
-from trtllm_export.arguments import MODEL_PATHS, PATHS, STANDARD_INPUT, TEXT_PATHS, is_url, normalised, normalised_path
-from trtllm_export.errors import ExportError
+from trtllm_export.base import limits
+from trtllm_export.base.arguments import (
+    MODEL_PATHS,
+    PATHS,
+    STANDARD_INPUT,
+    TEXT_PATHS,
+    is_url,
+    normalised,
+    normalised_path,
+)
+from trtllm_export.base.errors import ExportError
 from trtllm_export.storage.documents import as_fields, parse_yaml
 from trtllm_export.storage.files import naming
 

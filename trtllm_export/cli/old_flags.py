@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import click
 
-from trtllm_export.nemo_arguments import ENGINE_FOLDER, translate
+from trtllm_export.commands.nemo_arguments import ENGINE_FOLDER, translate
 
 TRUTH = {"true": True, "1": True, "false": False, "0": False, "auto": None, "none": None}
 # Spelled out before parsing, since argparse would take our own -o for an abbreviation of -ont.

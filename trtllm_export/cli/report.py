@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import click
 
-from trtllm_export.options import Progress
-from trtllm_export.runtime.results import LayerErrors, Verification
+from trtllm_export.base.options import Progress
+from trtllm_export.verification.results import LayerErrors, Verification
 
 _SMALLEST = -8  # the power of ten at which bars begin; they end at 1
 _WIDTH = 24

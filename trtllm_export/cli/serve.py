@@ -15,6 +15,6 @@ def command(model: str, **options: Any) -> None:
 
     FLAGS go to trtllm-serve.
     """
-    from trtllm_export.engine.serving import serve
+    from trtllm_export.commands.serve import serve
 
     serve(model, status=echo_status, **options)

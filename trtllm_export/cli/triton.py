@@ -16,7 +16,7 @@ from trtllm_export.cli.engine_options import deployment_options
 @click.option("--overwrite", is_flag=True, help="Replace an earlier repository.")
 def command(model: str, out: str, **options: Any) -> None:
     """Write a Triton model repository for an engine or a Hugging Face folder."""
-    from trtllm_export.engine.triton_repository import triton
+    from trtllm_export.commands.triton import triton
 
     repository = triton(model, out, **options)
     echo_notes(repository.notes)

@@ -22,7 +22,7 @@ def command(model: str, against: str, as_json: bool, verbose: bool, **options: A
     The source options describe ORIGINAL, and default to those in MODEL's export.json.
     """
     from trtllm_export.cli.report import layer_progress, report_lines
-    from trtllm_export.verification.command import verify
+    from trtllm_export.commands.verify import verify
 
     let_idle_threads_sleep()
     with layer_progress() as progress:

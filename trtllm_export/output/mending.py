@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from trtllm_export.errors import ExportError
-from trtllm_export.manifest import MANIFEST_NAME, Manifest, encode_manifest, read_manifest
-from trtllm_export.options import Progress
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import Progress
+from trtllm_export.output.manifest import MANIFEST_NAME, Manifest, encode_manifest, read_manifest
 from trtllm_export.output.ownership import changed_files
 from trtllm_export.output.places import write_whole
 from trtllm_export.output.records import Checksums, FileRecord, is_cut, record_of
 from trtllm_export.output.swapping import move_files
-from trtllm_export.plan.plan import WeightFile
 from trtllm_export.storage.files import DiskFolder
 from trtllm_export.stream.checking import planned_checksums
 from trtllm_export.stream.writer import write_weights
+from trtllm_export.targets.plan import WeightFile
 
 
 class EarlierExport:

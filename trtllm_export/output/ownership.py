@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from trtllm_export.errors import ExportError, listing
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.output.places import write_whole
 from trtllm_export.output.records import Checksums, FileRecord, is_cut, records_of, walk
 from trtllm_export.storage.archive import open_in_place

@@ -6,8 +6,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from trtllm_export.errors import ExportError
-from trtllm_export.options import PathArg
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import PathArg
 from trtllm_export.storage.files import naming
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+:/")  # one slash, since Path makes one of two

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from isal.isal_zlib import crc32
 
-from trtllm_export import limits
+from trtllm_export.base import limits
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.versions import Version
 from trtllm_export.stream.checking import file_checksums

@@ -6,11 +6,11 @@ from typing import Literal
 
 import msgspec
 
-from trtllm_export.errors import ExportError
-from trtllm_export.manifest import MANIFEST_NAME, inventory_of_export
+from trtllm_export.base.errors import ExportError
+from trtllm_export.output.manifest import MANIFEST_NAME, inventory_of_export
 from trtllm_export.output.places import write_whole
 from trtllm_export.output.records import fingerprint, is_cut, records_of, walk
-from trtllm_export.storage.documents import json_bytes, read_json
+from trtllm_export.storage.documents import json_bytes, read_json, typed
 from trtllm_export.storage.files import File, Folder
 
 STEPS_NAME = "steps.json"
@@ -33,10 +33,7 @@ def read_steps(out: Path) -> Steps:
     document = read_json(File.at(path))
     if "converted" not in document:
         raise ExportError(f"{path} is not this command's record", "Move it away, or choose another -o.")
-    try:
-        return msgspec.convert(document, Steps)
-    except msgspec.ValidationError as error:
-        raise ExportError(f"{path} cannot be read by this release", f"{error}.", "Delete it, and run again.") from error
+    return typed(document, Steps, f"{path} cannot be read by this release", "Delete it, and run again.")
 
 
 def write_steps(out: Path, steps: Steps) -> None:

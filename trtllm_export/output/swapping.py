@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtllm_export.errors import ExportError, listing
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.output.ownership import files_in, is_config, is_same, is_vacant
 from trtllm_export.output.places import copy_access
 from trtllm_export.output.records import Checksums

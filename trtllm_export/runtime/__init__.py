@@ -1,1 +1,1 @@
-"""Running models in torch, for `verify`, `generate` and calibration. No other package imports torch to compute."""
+"""The ways to run a model: the reference runtime, transformers, and engines."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from trtllm_export.runtime.stored import LazyTensor, as_matrix, as_slice, row_blocks, shifted
+from trtllm_export.runtime.tensors import LazyTensor, as_matrix, as_slice, row_blocks, shifted
 from trtllm_export.storage.tensors import overlap
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "is_meta", "is_cuda", "is_cpu", "requires_grad")
@@ -21,17 +21,17 @@ _NEEDS_NO_VALUES = [
 ]
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     tensor: LazyTensor
     rows: range
 
 
-def spans_within(spans: Sequence[Span], rows: range) -> Iterator[Span]:
+def spans_within(spans: Sequence[RowSpan], rows: range) -> Iterator[RowSpan]:
     """A range of the rows that the spans make, one below the other."""
     top = 0
     for tensor, own in spans:
         if kept := overlap(rows, range(top, top + len(own))):
-            yield Span(tensor, shifted(kept, own.start - top))
+            yield RowSpan(tensor, shifted(kept, own.start - top))
         top += len(own)
 
 
@@ -41,17 +41,17 @@ class Deferred(Tensor):
     A linear reads them in blocks, an embedding reads the rows that it looks up, and picking an expert reads nothing.
     """
 
-    spans: list[Span]
+    spans: list[RowSpan]
     copies: list[LazyTensor]  # that other ranks hold, and compute with in its place
 
     @staticmethod
     def of(tensors: Sequence[LazyTensor], shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Deferred:
         """The tensors, one below the other."""
         placeholder = torch.full((), torch.nan if dtype.is_floating_point else 0, device=device, dtype=dtype)
-        return Deferred._over(placeholder.expand(tuple(shape)), [Span(tensor, tensor.rows) for tensor in tensors])
+        return Deferred._over(placeholder.expand(tuple(shape)), [RowSpan(tensor, tensor.rows) for tensor in tensors])
 
     @staticmethod
-    def _over(placeholder: Tensor, spans: list[Span]) -> Deferred:
+    def _over(placeholder: Tensor, spans: list[RowSpan]) -> Deferred:
         deferred = placeholder.as_subclass(Deferred)
         deferred.spans, deferred.copies = spans, []
         return deferred

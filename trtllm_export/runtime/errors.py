@@ -1,6 +1,6 @@
 """The refusal that `verify` reports as a failure, since it is a finding about the model."""
 
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
 
 
 class Unloadable(ExportError):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trtllm_export.runtime.rounding import round_to_fp8
-from trtllm_export.runtime.trtllm_schema import Quantization
+from trtllm_export.sources.trtllm.config import Quantization
 
 # Takes each sequence's next token, and gives the logits of the one after it.
 Advance = Callable[[Tensor], Tensor]
@@ -48,7 +48,7 @@ class Sizes(NamedTuple):
     context: int
 
 
-class Layer(Protocol):
+class RunnableLayer(Protocol):
     def __call__(self, hidden: Tensor, step: Any, probe: Probe) -> Tensor: ...
 
 
@@ -64,7 +64,7 @@ class LayerStack(Protocol):
     def begin(self, ids: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Any]:
         """The embedded tokens, and the `step` that layers take with them. `memory` is an encoder's output."""
 
-    def layer(self, index: int) -> Layer: ...
+    def layer(self, index: int) -> RunnableLayer: ...
 
     def final_norm(self, hidden: Tensor) -> Tensor: ...
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trtllm_export.runtime.stored import FP8, LazyTensor
+from trtllm_export.runtime.tensors import FP8, LazyTensor
 
 FP8_MAX = torch.finfo(FP8).max
 _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()

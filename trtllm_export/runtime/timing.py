@@ -2,19 +2,19 @@
 
 import time
 
-from trtllm_export.errors import needs_extra
-from trtllm_export.options import DtypeName, PathArg
+from trtllm_export.base.errors import needs_extra
+from trtllm_export.base.options import DtypeName, PathArg
 
 
 class Timer:
     def __init__(self, model: PathArg, device: str = "cpu", dtype: DtypeName | None = None) -> None:
         with needs_extra("runtime", "running a checkpoint"):
-            from trtllm_export.runtime.forms import open_model
-            from trtllm_export.runtime.stored import find_device
+            from trtllm_export.runtime.opening import open_model
+            from trtllm_export.runtime.tensors import find_device
 
-        form = open_model(model, {}, dtype).form
-        self.vocab, self.context, _ = form.sizes()
-        self._runner = form.runner(find_device(device), dtype)
+        backend = open_model(model, {}, dtype).backend
+        self.vocab, self.context, _ = backend.sizes()
+        self._runner = backend.runner(find_device(device), dtype)
 
     def token_times(self, prompt_ids: list[list[int]], new_tokens: int) -> list[float]:
         """Seconds from the start until each step's greedy tokens, for the prompts as one batch. Nothing ends early."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from trtllm_export.runtime.deferred import Deferred, spans_within
-from trtllm_export.runtime.stored import LazyTensor, as_matrix, shifted
+from trtllm_export.runtime.tensors import LazyTensor, as_matrix, shifted
 
 _PARTS_BY_ROLE = {
     "embedding": "tokens",
@@ -98,4 +98,4 @@ def consecutive(heights: list[int], top: int = 0) -> list[range]:
     return [shifted(range(height), top + sum(heights[:index])) for index, height in enumerate(heights)]
 
 
-Weights = dict[WeightKey, Weight]
+WeightsByKey = dict[WeightKey, Weight]

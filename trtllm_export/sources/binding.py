@@ -3,12 +3,12 @@
 import re
 from fnmatch import fnmatchcase
 
-from trtllm_export.dtypes import FLOATS
-from trtllm_export.errors import ExportError
-from trtllm_export.plan.facts import NEMO_FIELDS
-from trtllm_export.plan.layouts import packed_shape, slot_shapes, unpack
-from trtllm_export.plan.model import Stack
-from trtllm_export.plan.slots import EMBEDDING, HEAD, Entry, Slot, entries
+from trtllm_export.base.dtypes import FLOATS
+from trtllm_export.base.errors import ExportError
+from trtllm_export.model.facts import NEMO_FIELDS
+from trtllm_export.model.stacks import Stack
+from trtllm_export.model.tables.layouts import packed_shape, slot_shapes, unpack
+from trtllm_export.model.tables.slots import EMBEDDING, HEAD, Entry, Slot, entries
 from trtllm_export.sources.source import Contents, Source
 from trtllm_export.storage.reshaping import as_matrix
 from trtllm_export.storage.tensors import StoredTensor

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from trtllm_export.arguments import normalises_arguments
-from trtllm_export.dtypes import FLOATS
-from trtllm_export.errors import ExportError
-from trtllm_export.options import PathArg, SourceOptions, check_options
-from trtllm_export.plan.matching import choose_architecture
-from trtllm_export.plan.model import Adapter, Model, Stack
-from trtllm_export.plan.schema import Architecture
-from trtllm_export.plan.slots import EMBEDDING
-from trtllm_export.plan.tables import built_in_architectures, load_model_map
+from trtllm_export.base.arguments import normalises_arguments
+from trtllm_export.base.dtypes import FLOATS
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import PathArg, SourceOptions, check_options
+from trtllm_export.model.stacks import Adapter, Model, Stack
+from trtllm_export.model.tables.loading import built_in_architectures, load_model_map
+from trtllm_export.model.tables.matching import choose_architecture
+from trtllm_export.model.tables.schema import Architecture
+from trtllm_export.model.tables.slots import EMBEDDING
 from trtllm_export.sources.adapters.lora import is_adapter, merge_adapter, read_adapter
 from trtllm_export.sources.binding import Binder
 from trtllm_export.sources.locate import canonical_name
@@ -86,8 +86,6 @@ def open_checkpoint(path: PathArg, *, scratch: Path | None = None, **options: Un
     A gzip archive is expanded in `scratch`, by default the system's temporary folder.
     """
     check_options(options, SourceOptions)
-    if options.get("tokenizer") and options.get("no_tokenizer"):
-        raise ExportError("--tokenizer and --no-tokenizer contradict each other", "Pass one of them.")
     with paused_collection(), Versions().watching():
         return _open(path, scratch, options)
 

@@ -8,9 +8,8 @@ from fnmatch import translate
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
+from trtllm_export.storage.documents import typed
 
 REQUIRED: Any = object()
 _HARMLESS = Path(__file__).with_name("harmless_fields.txt")
@@ -34,10 +33,7 @@ class Fields:
             if default is REQUIRED:
                 raise self.refusal(name, "It is required.")
             return default
-        try:
-            return msgspec.convert(value, kind, strict=False)
-        except msgspec.ValidationError as error:
-            raise self.refusal(name, f"{error}.") from error
+        return typed(value, kind, self._problem(name), self._mend(name), strict=False)
 
     def choice(self, name: str, meanings: Mapping[str, Any], default: str) -> Any:
         word = str(self.get(name, str | int, default)).lower()
@@ -63,9 +59,14 @@ class Fields:
         return sorted(self.prefix + name for name in unasked if not harmless.match(name))
 
     def refusal(self, name: str, cause: str) -> ExportError:
+        return ExportError(self._problem(name), f"{cause} {self._mend(name)}")
+
+    def _problem(self, name: str) -> str:
         found = "lacks" if self.values.get(name) is None else "has an invalid"
-        mend = f"Mend the config, or pass --set {self.prefix}{name}=VALUE."
-        return ExportError(f"{self.what} {found} {self._show(name)}", f"{cause} {mend}")
+        return f"{self.what} {found} {self._show(name)}"
+
+    def _mend(self, name: str) -> str:
+        return f"Mend the config, or pass --set {self.prefix}{name}=VALUE."
 
     def unsupported(self, name: str, cause: str) -> ExportError:
         return ExportError(f"{self.what} has the unsupported setting {self._show(name)}", cause)

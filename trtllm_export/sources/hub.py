@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from trtllm_export.arguments import HUB_SCHEME
-from trtllm_export.errors import ExportError
+from trtllm_export.base.arguments import HUB_SCHEME
+from trtllm_export.base.errors import ExportError
 
 SCHEME = HUB_SCHEME
 _FILE_SUFFIXES = (".nemo", ".ckpt", ".tar", ".gz", ".qnemo", ".json", ".model", ".txt")

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from trtllm_export.arguments import STANDARD_INPUT, normalised_path
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.options import PathArg
+from trtllm_export.base.arguments import STANDARD_INPUT, normalised_path
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.base.options import PathArg
 from trtllm_export.sources import hub
 from trtllm_export.sources.kinds import KINDS
 from trtllm_export.sources.megatron.lightning import Lightning

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trtllm_export.errors import ExportError, listing
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.sources.hf.folder import HuggingFace
 from trtllm_export.sources.kinds import KINDS
 from trtllm_export.sources.megatron.lightning import Lightning

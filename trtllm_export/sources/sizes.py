@@ -5,12 +5,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trtllm_export.errors import ExportError
-from trtllm_export.plan.facts import ByLayer, by_layer, in_layers, with_settings
+from trtllm_export.base.errors import ExportError
+from trtllm_export.model.facts import with_settings
+from trtllm_export.model.flattening import ByLayer, by_layer, in_layers
+from trtllm_export.model.spec import ModelSpec
 from trtllm_export.sources.source import Description, Source
 from trtllm_export.sources.stored import Stored
 from trtllm_export.sources.tokenizers import Tokenizer
-from trtllm_export.spec import ModelSpec
 
 
 def vocabulary_size(rows: int, tokenizer: Tokenizer | None, description: Description, what: object) -> int:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from trtllm_export.errors import ExportError
-from trtllm_export.options import PathArg
-from trtllm_export.plan.schema import Architecture
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import PathArg
+from trtllm_export.model.spec import ModelSpec
+from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.tokenizers import Tokenizer
 from trtllm_export.sources.tokenizers.generation import merge_generation, within
-from trtllm_export.spec import ModelSpec
 from trtllm_export.storage.documents import read_yaml
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.tensors import StoredTensor, Weights

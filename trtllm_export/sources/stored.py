@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.options import PathArg
-from trtllm_export.plan.schema import Architecture
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.base.options import PathArg
+from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields, apply_overrides
 from trtllm_export.sources.locate import locate
 from trtllm_export.sources.source import Contents, Document, Source

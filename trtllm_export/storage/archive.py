@@ -12,8 +12,8 @@ from pathlib import Path
 from isal import igzip_threaded
 from isal.igzip_lib import IsalError
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError, damaged, format_bytes
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError, damaged, format_bytes
 from trtllm_export.storage.files import DiskFolder, File, Folder, Spool, naming, path_parts
 from trtllm_export.storage.tar_headers import Member, read_members
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from isal.isal_zlib import crc32, crc32_combine
 
-from trtllm_export.errors import damaged
+from trtllm_export.base.errors import damaged
 from trtllm_export.storage.files import File
 from trtllm_export.storage.tensors import Storage
 

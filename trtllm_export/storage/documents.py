@@ -3,14 +3,17 @@
 import json
 import re
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import yaml
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError
 from trtllm_export.storage.files import File
 
+T = TypeVar("T")
+_RESTORE = "Correct it, or restore the original."
 _LONGEST_NUMBER = 100  # characters
 _ALL_BUT_JSON_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
@@ -46,6 +49,14 @@ class _BlankLoader(_Loader):
 
 
 _BlankLoader.add_constructor("tag:yaml.org,2002:null", lambda loader, node: None if node.value else "")
+
+
+def typed(value: Any, kind: type[T], problem: str, advice: str = _RESTORE, strict: bool = True) -> T:
+    """`value` as a `kind`, or a refusal that states `problem` and then says which part is wrong."""
+    try:
+        return msgspec.convert(value, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        raise ExportError(problem, f"{error}. {advice}") from error
 
 
 def parse_yaml(text: bytes | str, what: object, blanks_as_text: bool = False) -> Any:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trtllm_export.dtypes import bits_of
+from trtllm_export.base.dtypes import bits_of
 from trtllm_export.storage.reading import read_tensor
 from trtllm_export.storage.tensors import StoredTensor
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from trtllm_export.errors import ExportError, damaged
-from trtllm_export.limits import check_limit
+from trtllm_export.base.errors import ExportError, damaged
+from trtllm_export.base.limits import check_limit
 from trtllm_export.storage.versions import Version, changed_while_read, watch
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from trtllm_export import limits
-from trtllm_export.errors import damaged
+from trtllm_export.base import limits
+from trtllm_export.base.errors import damaged
 from trtllm_export.storage.pickle_screen import screen
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from trtllm_export.dtypes import bits_of, numpy_dtype
+from trtllm_export.base.dtypes import bits_of, numpy_dtype
 from trtllm_export.storage.checksums import verify_storage
 from trtllm_export.storage.files import File
 from trtllm_export.storage.tensors import Storage, StoredTensor, Tile

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
 from trtllm_export.storage.tensors import Chunk, Locator, Placement, Shape, StoredTensor, dense_strides
 
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable
 from math import prod
 
-from trtllm_export import limits
-from trtllm_export.dtypes import DTYPES, dtype_called
-from trtllm_export.errors import ExportError, damaged
+from trtllm_export.base import limits
+from trtllm_export.base.dtypes import DTYPES, dtype_called
+from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.documents import check_json_shape
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import parsing

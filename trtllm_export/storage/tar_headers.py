@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from trtllm_export import limits
+from trtllm_export.base import limits
 
 BLOCK = 512
 _HEADER = struct.Struct("100s24x12s12x8sc100s6s82x155s12x")

@@ -11,8 +11,8 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple, Protocol
 
-from trtllm_export.dtypes import DTYPES, FLOATS
-from trtllm_export.errors import ExportError, damaged
+from trtllm_export.base.dtypes import DTYPES, FLOATS
+from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.files import File
 
 Shape = tuple[int, ...]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from trtllm_export import limits
-from trtllm_export.dtypes import DTYPES
-from trtllm_export.errors import ExportError, damaged
+from trtllm_export.base import limits
+from trtllm_export.base.dtypes import DTYPES
+from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
 from trtllm_export.storage.tensors import Chunk, Placement, Shape, StoredTensor, Weights, as_shape

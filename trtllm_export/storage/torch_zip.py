@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from isal.isal_zlib import crc32
 
-from trtllm_export import limits
-from trtllm_export.dtypes import DTYPES, dtype_called
-from trtllm_export.errors import ExportError, damaged
+from trtllm_export.base import limits
+from trtllm_export.base.dtypes import DTYPES, dtype_called
+from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import Inert, is_inert, load_pickle, parsing
 from trtllm_export.storage.tensors import Placement, Storage, StoredTensor, as_shape

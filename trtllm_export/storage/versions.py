@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
 
 
 class Version(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import product
 from math import prod
 
-from trtllm_export.dtypes import DTYPES, dtype_called
-from trtllm_export.errors import ExportError, damaged
+from trtllm_export.base.dtypes import DTYPES, dtype_called
+from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import parsing

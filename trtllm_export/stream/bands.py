@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from isal.isal_zlib import crc32
 
-from trtllm_export.dtypes import DTYPES, FP8, FP8_MAX, bits_of
-from trtllm_export.errors import ExportError
-from trtllm_export.plan.views import Arithmetic, LowRank, Part, View
+from trtllm_export.base.dtypes import DTYPES, FP8, FP8_MAX, bits_of
+from trtllm_export.base.errors import ExportError
+from trtllm_export.model.views import Arithmetic, LowRank, Part, View
 from trtllm_export.storage.checksums import Span, add_span, verify_storage
 from trtllm_export.storage.reading import Array, Reader
 from trtllm_export.storage.tensors import Storage, StoredTensor, overlap
@@ -29,7 +29,7 @@ class StaleScale(ExportError):
     """A weight is too large for the FP8 scale that the plan gives it."""
 
 
-class Block(NamedTuple):
+class OutputBlock(NamedTuple):
     columns: range
     bits: Array
     peak: float
@@ -38,7 +38,7 @@ class Block(NamedTuple):
 
 class Band(NamedTuple):
     rows: range
-    blocks: list[Block]
+    blocks: list[OutputBlock]
 
 
 class _Buffers(threading.local):
@@ -85,7 +85,7 @@ class BandReader(Reader):
                     spans, crc = self.seen[storage], None
                     if start is not None and storage.crc is not None and not storage.verified:
                         add_span(spans, start, bits.nbytes, crc := crc32(bits.data))
-                    blocks.append(Block(tile.columns, bits, largest_magnitude(bits, tensor.dtype), crc))
+                    blocks.append(OutputBlock(tile.columns, bits, largest_magnitude(bits, tensor.dtype), crc))
                 yield Band(rows, blocks)
 
     def render(self, band: Band, part: Part, rows: range, dtype: str) -> tuple[Array, int | None]:

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from trtllm_export.dtypes import FP8, FP8_MAX
-from trtllm_export.plan.views import Arithmetic
+from trtllm_export.base.dtypes import FP8, FP8_MAX
+from trtllm_export.model.views import Arithmetic
 from trtllm_export.storage.reading import Array
 
 _PLAIN = Arithmetic()

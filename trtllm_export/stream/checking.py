@@ -4,12 +4,12 @@ from collections.abc import Generator, Sequence
 
 from isal.isal_zlib import crc32_combine
 
-from trtllm_export.plan.plan import WeightFile
 from trtllm_export.storage.checksums import file_crc
 from trtllm_export.storage.files import File
 from trtllm_export.stream.disk import Sink
 from trtllm_export.stream.jobs import JOB_BYTES
 from trtllm_export.stream.writer import in_order, stream_weights
+from trtllm_export.targets.plan import WeightFile
 
 
 def file_checksums(files: Sequence[File]) -> list[int]:

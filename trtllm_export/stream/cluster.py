@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trtllm_export.errors import ExportError, needs_extra
-from trtllm_export.options import Progress
-from trtllm_export.plan.plan import WeightFile
+from trtllm_export.base.errors import ExportError, needs_extra
+from trtllm_export.base.options import Progress
 from trtllm_export.storage.versions import FileChanged
 from trtllm_export.stream.writer import write_weights
+from trtllm_export.targets.plan import WeightFile
 
 
 def _write_one(file: WeightFile, path: Path) -> int:

@@ -14,14 +14,14 @@ from typing import NamedTuple
 from isal.isal_zlib import crc32
 from msgspec.structs import replace
 
-from trtllm_export.dtypes import DTYPES
-from trtllm_export.plan.plan import PlannedTensor, WeightFile
-from trtllm_export.plan.views import Part, View
+from trtllm_export.base.dtypes import DTYPES
+from trtllm_export.model.views import Part, View
 from trtllm_export.storage.checksums import Span, add_span
 from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overlap
 from trtllm_export.stream.bands import BandReader, cut
 from trtllm_export.stream.disk import Sink
 from trtllm_export.stream.memory import read_planned_bits
+from trtllm_export.targets.plan import PlannedTensor, WeightFile
 
 JOB_BYTES = 32 << 20
 ASSEMBLY_BYTES = 16 << 20

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from trtllm_export.dtypes import numpy_dtype
-from trtllm_export.plan.plan import PlannedTensor
-from trtllm_export.plan.views import View
+from trtllm_export.base.dtypes import numpy_dtype
+from trtllm_export.model.views import View
 from trtllm_export.storage.reading import Array
 from trtllm_export.stream.bands import BandReader, assemble
 from trtllm_export.stream.casts import largest_magnitude
+from trtllm_export.targets.plan import PlannedTensor
 
 
 def read_planned_bits(tensor: PlannedTensor, rows: range | None = None) -> Array:

@@ -15,10 +15,10 @@ from isal.isal_zlib import crc32
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from trtllm_export.options import Progress
-from trtllm_export.plan.plan import WeightFile
+from trtllm_export.base.options import Progress
 from trtllm_export.stream.bands import cut
 from trtllm_export.stream.memory import read_planned_bits
+from trtllm_export.targets.plan import WeightFile
 
 _CHUNK_BYTES = 64 << 20
 _DATA = "__0_0.distcp"

@@ -13,14 +13,14 @@ from typing import TypeVar
 
 from isal.isal_zlib import crc32
 
-from trtllm_export.options import Progress
-from trtllm_export.plan.plan import WeightFile
-from trtllm_export.plan.views import View
+from trtllm_export.base.options import Progress
+from trtllm_export.model.views import View
 from trtllm_export.storage.checksums import Span, add_span, sparse_crc, verify_storage
 from trtllm_export.storage.files import naming
 from trtllm_export.storage.tensors import Locator, Storage
 from trtllm_export.stream.disk import Sink, reserve
 from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide
+from trtllm_export.targets.plan import WeightFile
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

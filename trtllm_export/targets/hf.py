@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.plan.configs import write_config
-from trtllm_export.plan.facts import with_settings
-from trtllm_export.plan.matching import inexpressible, refuse_target, require_expressible
-from trtllm_export.plan.model import Model, Stack
-from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
-from trtllm_export.plan.slots import Slot
-from trtllm_export.plan.tables import built_in_architectures
-from trtllm_export.plan.views import View
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.model.facts import with_settings
+from trtllm_export.model.stacks import Model, Stack
+from trtllm_export.model.tables.configs import write_config
+from trtllm_export.model.tables.loading import built_in_architectures
+from trtllm_export.model.tables.matching import inexpressible, refuse_target, require_expressible
+from trtllm_export.model.tables.slots import Slot
+from trtllm_export.model.views import View
+from trtllm_export.targets.plan import Plan, PlannedTensor, WeightFile
 from trtllm_export.targets.pytorch_backend import Shortfall, lacks_class, shortfalls
 from trtllm_export.targets.quantization import Quantizer
 from trtllm_export.targets.tensors import planned_tensors, unsplit_entries

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from trtllm_export.errors import listing
-from trtllm_export.plan.differences import describe_fact, differing_settings
-from trtllm_export.plan.facts import ByLayer, Facts, build_spec, by_layer, in_layers
-from trtllm_export.plan.matching import lost_literals, no_such_target, refuse_target
-from trtllm_export.plan.model import Model
-from trtllm_export.plan.plan import Plan, WeightFile
-from trtllm_export.plan.slots import Slot
-from trtllm_export.spec import LinearScaling, Llama3Scaling, ModelSpec
+from trtllm_export.base.errors import listing
+from trtllm_export.model.differences import describe_fact, differing_settings
+from trtllm_export.model.facts import build_spec
+from trtllm_export.model.flattening import ByLayer, Facts, by_layer, in_layers
+from trtllm_export.model.spec import LinearScaling, Llama3Scaling, ModelSpec
+from trtllm_export.model.stacks import Model
+from trtllm_export.model.tables.matching import lost_literals, no_such_target, refuse_target
+from trtllm_export.model.tables.slots import Slot
+from trtllm_export.targets.plan import Plan, WeightFile
 from trtllm_export.targets.quantization import Quantizer
 from trtllm_export.targets.tensors import planned_tensors, unsplit_entries
 

@@ -1,12 +1,12 @@
 """A NeMo LoRA adapter as a PEFT adapter for the Hugging Face form of its base."""
 
-from trtllm_export.errors import ExportError
-from trtllm_export.options import TargetOptions
-from trtllm_export.plan.layouts import is_transposed, pack
-from trtllm_export.plan.matching import require_expressible
-from trtllm_export.plan.model import Adapter, Model
-from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
-from trtllm_export.plan.slots import entries
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import TargetOptions
+from trtllm_export.model.stacks import Adapter, Model
+from trtllm_export.model.tables.layouts import is_transposed, pack
+from trtllm_export.model.tables.matching import require_expressible
+from trtllm_export.model.tables.slots import entries
+from trtllm_export.targets.plan import Plan, PlannedTensor, WeightFile
 from trtllm_export.targets.planning import split_of
 
 

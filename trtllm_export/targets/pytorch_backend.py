@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.spec import Size
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.model.spec import Size
+from trtllm_export.model.split_sizes import LARGEST_TP, SplitSizes
+from trtllm_export.storage.documents import typed
 from trtllm_export.targets.pytorch_classes import (
     ALWAYS,
     EARLY_1_3,
@@ -27,7 +28,6 @@ from trtllm_export.targets.pytorch_classes import (
 
 USE_ENGINE = "Try an engine instead: convert with --format trtllm, and build with TensorRT-LLM 1.2."
 CONVERT = "`convert --format hf` writes the model in a form that it reads."
-_LARGEST_TP = 1024
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,7 @@ def lacks_class(document: Mapping[str, Any], version: str | None) -> bool:
 
 def _read(document: Mapping[str, Any], known: BackendClass, label: object) -> tuple[dict[str, Any], _Config]:
     fields = known.defaults | dict(document)
-    try:
-        return fields, msgspec.convert(fields, _Config)
-    except msgspec.ValidationError as error:
-        raise ExportError(f"{label} cannot be used", f"{error}. Correct it, or restore the original.") from error
+    return fields, typed(fields, _Config, f"{label} cannot be used")
 
 
 def shortfalls(document: Mapping[str, Any], version: str | None, label: object) -> list[Shortfall]:
@@ -219,18 +216,16 @@ def check_split(document: Mapping[str, Any], label: object, tp: int, pp: int, ep
         return attention or _mlp_problem(config, size, ep)
 
     if found := problem(tp):
-        sizes = [size for size in range(1, min(config.num_attention_heads, _LARGEST_TP) + 1) if not problem(size)]
+        sizes = [size for size in range(1, min(config.num_attention_heads, LARGEST_TP) + 1) if not problem(size)]
         advice = f"Use --tp {listing(sizes, most=20)}." if sizes else "Use fewer groups of experts."
         raise ExportError(f"{label} cannot be split {tp} ways", f"{found} {advice}")
 
 
 def _attention_problem(config: _Config, known: BackendClass, tp: int, has_bias: bool) -> str | None:
-    heads = config.num_attention_heads
-    kv_heads = config.num_key_value_heads or heads
-    if heads % tp:
-        return f"num_attention_heads is {heads}, which {tp} does not divide."
-    if kv_heads % tp and tp % kv_heads:
-        return f"num_key_value_heads is {kv_heads}, which is neither a multiple nor a divisor of {tp}."
+    sizes = _split_sizes(config)
+    kv_heads = sizes.kv_heads
+    if problem := sizes.attention_problem(tp):
+        return problem
     # It repeats a bias element by element, and not head by head.
     if tp > kv_heads and (has_bias or not known.repeats_kv_heads):
         return (
@@ -245,6 +240,10 @@ def _mlp_problem(config: _Config, tp: int, ep: int) -> str | None:
     experts = config.num_experts or config.num_local_experts
     if experts and (tp % ep or experts % ep):
         return f"{ep} groups of experts must divide both the {tp} ranks and the {experts} experts."
+    return _split_sizes(config).mlp_problem(tp, ep if experts else 1)
+
+
+def _split_sizes(config: _Config) -> SplitSizes:
+    heads, width = config.num_attention_heads, config.moe_intermediate_size or config.intermediate_size or 0
     key = "moe_intermediate_size" if config.moe_intermediate_size else "intermediate_size"
-    width, ranks = config.moe_intermediate_size or config.intermediate_size, tp // ep if experts else tp
-    return f"{key} is {width}, which {ranks} does not divide." if width and width % ranks else None
+    return SplitSizes(heads, config.num_key_value_heads or heads, width, "num_key_value_heads", key)

@@ -4,19 +4,19 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from trtllm_export import __version__
-from trtllm_export.dtypes import FP8, FP8_MAX
-from trtllm_export.errors import ExportError
-from trtllm_export.options import TargetOptions
-from trtllm_export.plan.facts import NEMO_FIELDS
-from trtllm_export.plan.model import Model, Stack
-from trtllm_export.plan.plan import Plan, PlannedTensor
-from trtllm_export.plan.slots import Entry, Linear, Slot, entries
-from trtllm_export.plan.views import View
+from trtllm_export.base.dtypes import FP8, FP8_MAX
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import TargetOptions
+from trtllm_export.base.version import __version__
+from trtllm_export.model.facts import NEMO_FIELDS
+from trtllm_export.model.split_sizes import weight_only_problem
+from trtllm_export.model.stacks import Model, Stack
+from trtllm_export.model.tables.slots import Entry, LinearKey, Slot, entries
+from trtllm_export.model.views import View
+from trtllm_export.targets.plan import Plan, PlannedTensor
 from trtllm_export.targets.splitting import Split
 
 _ALGORITHMS = {"fp8": "FP8", "int8": "W8A16", "int4": "W4A16", None: None}
-_WEIGHT_ONLY_MULTIPLE = 64
 KV_CACHE_AT_RUN_TIME = (
     "A 16-bit folder gets an FP8 cache when it is served, from `kv_cache_config: {dtype: fp8}` in the file of "
     "--extra_llm_api_options."
@@ -25,13 +25,13 @@ KV_CACHE_AT_RUN_TIME = (
 
 @dataclass
 class Scales:
-    weights: dict[Linear, float] = field(default_factory=dict)
+    weights: dict[LinearKey, float] = field(default_factory=dict)
     inputs: dict[tuple[int, str], float] = field(default_factory=dict)  # by layer and site
     kv: dict[int, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def linear_of(slot: Slot, stack: Stack) -> Linear | None:
+def linear_of(slot: Slot, stack: Stack) -> LinearKey | None:
     """The embedding, the head, routers, norms and biases stay as they are."""
     role, parameter, layer, expert = slot
     site = stack.architecture.roles[role].site
@@ -92,7 +92,7 @@ class Quantizer:
         static_fp8 = {"dynamic": False, "num_bits": 8, "type": "float"}
         inline: dict[str, Any] = {
             "config_groups": {
-                "group_0": {"input_activations": static_fp8, "weights": static_fp8, "targets": ["Linear"]}
+                "group_0": {"input_activations": static_fp8, "weights": static_fp8, "targets": ["LinearKey"]}
             },
             "ignore": excluded,
             "quant_algo": self._algorithms["quant_algo"],
@@ -164,12 +164,9 @@ def check_quantization(model: Model, plan: Plan, split: Split, options: TargetOp
 
 
 def _size_problem(stack: Stack, split: Split) -> str:
-    """A weight-only layer pads itself to a multiple, but the loader does not pad the weights to match."""
-    spec, multiple = stack.spec, _WEIGHT_ONLY_MULTIPLE * split.tp
+    spec = stack.spec
     sizes = {NEMO_FIELDS[name]: getattr(spec, name) for name in ("hidden", "q_size", "ffn")}
     sizes["the fused QKV's output size"] = spec.q_size + 2 * max(spec.kv_heads, split.tp) * spec.head_size
-    for name, size in sizes.items():
-        if size % multiple:
-            advice = "Use a smaller --tp, or --quantize fp8." if split.tp > 1 else "Use --quantize fp8."
-            return f"{name} is {size}, but weight-only kernels need a multiple of {multiple} (64 x TP). {advice}"
-    return ""
+    problem = weight_only_problem(sizes, split.tp)
+    advice = "Use a smaller --tp, or --quantize fp8." if split.tp > 1 else "Use --quantize fp8."
+    return f"{problem} {advice}" if problem else ""

@@ -1,16 +1,13 @@
 """TensorRT-LLM's rules for dividing a model among ranks."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.plan.facts import facts_at
-from trtllm_export.plan.schema import Role
-from trtllm_export.plan.slots import Slot
-from trtllm_export.plan.views import View
-from trtllm_export.spec import ModelSpec
-
-_LARGEST_TP = 1024
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.model.spec import ModelSpec
+from trtllm_export.model.split_sizes import legal_tp_sizes, split_sizes, tp_problem
+from trtllm_export.model.tables.schema import Role
+from trtllm_export.model.tables.slots import Slot
+from trtllm_export.model.views import View
 
 
 class Split(NamedTuple):
@@ -37,42 +34,6 @@ class Split(NamedTuple):
             return view.row_shard(index, count)
         # A row-parallel bias is added after the all-reduce, so every rank has all of it.
         return view.column_shard(index, count) if role.split == "columns" and slot.parameter == "weight" else view
-
-
-class SplitSizes(NamedTuple):
-    """The sizes of one layer that ranks share out."""
-
-    heads: int
-    kv_heads: int
-    ffn: int
-
-    def problem(self, tp: int, ep: int = 1) -> str | None:
-        if self.heads % tp:
-            return f"num_attention_heads is {self.heads}, which {tp} does not divide."
-        if self.kv_heads % tp and tp % self.kv_heads:
-            return f"num_query_groups is {self.kv_heads}, which is neither a multiple nor a divisor of {tp}."
-        if tp % ep:
-            return f"--ep {ep} does not divide --tp {tp}, whose ranks it groups."
-        if self.ffn % (tp // ep):
-            return f"ffn_hidden_size is {self.ffn}, which {tp // ep} does not divide."
-        return None
-
-
-def split_sizes(*specs: ModelSpec) -> list[SplitSizes]:
-    """Of each kind of layer."""
-    layers = (
-        facts_at(spec, spec.layer_specs.index(kind)) for spec in specs for kind in dict.fromkeys(spec.layer_specs)
-    )
-    return [SplitSizes(facts["heads"], facts["kv_heads"], facts["ffn"]) for facts in layers]
-
-
-def tp_problem(sizes: Sequence[SplitSizes], tp: int, ep: int = 1) -> str | None:
-    return next(filter(None, (layer.problem(tp, ep) for layer in sizes)), None)
-
-
-def legal_tp_sizes(sizes: Sequence[SplitSizes], ep: int = 1) -> list[int]:
-    most = min(max(layer.heads for layer in sizes), _LARGEST_TP)
-    return [tp for tp in range(1, most + 1) if not tp_problem(sizes, tp, ep)]
 
 
 def check_split(split: Split, specs: list[ModelSpec], pipeline: str, what: object) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
-from trtllm_export.plan.layouts import pack, slot_shapes
-from trtllm_export.plan.model import Stack
-from trtllm_export.plan.plan import PlannedTensor
-from trtllm_export.plan.slots import HEAD, Entry, Slot, entries
-from trtllm_export.plan.views import View, one_below_another
+from trtllm_export.model.stacks import Stack
+from trtllm_export.model.tables.layouts import pack, slot_shapes
+from trtllm_export.model.tables.slots import HEAD, Entry, Slot, entries
+from trtllm_export.model.views import View, one_below_another
+from trtllm_export.targets.plan import PlannedTensor
 from trtllm_export.targets.quantization import Quantizer
 
 Shard = Callable[[View, Slot, Entry], View]  # one rank's share of a slot

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from trtllm_export.plan.configs import write_config
-from trtllm_export.plan.facts import ByLayer
-from trtllm_export.plan.matching import require_expressible
-from trtllm_export.plan.model import Model, Stack
-from trtllm_export.plan.plan import Plan, PlannedTensor, WeightFile
-from trtllm_export.plan.schema import Target
-from trtllm_export.plan.slots import Entry, Slot, entries
-from trtllm_export.plan.views import View
-from trtllm_export.spec import Llama3Scaling, ModelSpec, YarnScaling
+from trtllm_export.model.flattening import ByLayer
+from trtllm_export.model.spec import Llama3Scaling, ModelSpec, YarnScaling
+from trtllm_export.model.stacks import Model, Stack
+from trtllm_export.model.tables.configs import write_config
+from trtllm_export.model.tables.matching import require_expressible
+from trtllm_export.model.tables.schema import Target
+from trtllm_export.model.tables.slots import Entry, Slot, entries
+from trtllm_export.model.views import View
+from trtllm_export.targets.plan import Plan, PlannedTensor, WeightFile
 from trtllm_export.targets.quantization import Quantizer
 from trtllm_export.targets.splitting import Split, check_split
 from trtllm_export.targets.tensors import planned_tensors

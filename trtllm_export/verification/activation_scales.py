@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from trtllm_export.runtime.results import PartError
 from trtllm_export.runtime.rounding import FP8_MAX, round_to_fp8
-from trtllm_export.runtime.stored import FP8
+from trtllm_export.runtime.tensors import FP8
 from trtllm_export.verification.exactness import roundoff
 from trtllm_export.verification.metrics import relative_error
+from trtllm_export.verification.results import PartError
 
 # Headroom is the largest value that a scale can hold, over the largest that was seen.
 FITTING_HEADROOM = (0.5, 64.0)  # what another text explains; whatever is lost then is the format's own loss

@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trtllm_export.engine.folder import Engine, open_engine
-from trtllm_export.engine.runner import EngineRunner
-from trtllm_export.runtime.forms import folder_tokenizer
+from trtllm_export.runtime.engines.folder import Engine, open_engine
+from trtllm_export.runtime.engines.runner import EngineRunner
 from trtllm_export.runtime.interface import LayerStack, Probe
-from trtllm_export.runtime.results import GreedyAgreement
-from trtllm_export.runtime.stored import as_slice, row_blocks
-from trtllm_export.runtime.token_checks import Sample
-from trtllm_export.runtime.trtllm_config import Graph, read_graph
+from trtllm_export.runtime.opening import folder_tokenizer
+from trtllm_export.runtime.reference.graph import Graph, read_graph
+from trtllm_export.runtime.tensors import as_slice, row_blocks
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import File
 from trtllm_export.verification.exactness import roundoff
 from trtllm_export.verification.metrics import LOGITS_AT_ONCE, LogitComparison, LogitSummary
+from trtllm_export.verification.results import GreedyAgreement
+from trtllm_export.verification.token_checks import Sample
 from trtllm_export.verification.verifier import Verifier
 
 # An engine rounds every activation of every layer, and the errors add up. Unrelated logits are 1.4 apart.

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trtllm_export.dtypes import FP8_MAX
-from trtllm_export.runtime.stored import LazyTensor
+from trtllm_export.base.dtypes import FP8_MAX
+from trtllm_export.runtime.tensors import LazyTensor
 
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _MERGE_NOISE = 16 * _FLOAT32_EPS  # of a row's largest value: what summing an adapter's product in another order moves

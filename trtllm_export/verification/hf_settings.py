@@ -10,8 +10,8 @@ from typing import Any
 import transformers
 from transformers import masking_utils, modeling_rope_utils
 
-from trtllm_export.runtime.hf_config import context_length
-from trtllm_export.runtime.results import Difference
+from trtllm_export.runtime.hf.config import context_length
+from trtllm_export.verification.results import Difference
 
 # They bear on training, on generating or on speed, or the weights show all that they do.
 _HARMLESS = """

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from trtllm_export.runtime.interface import LayerStack, Peaks, Probe
-from trtllm_export.runtime.results import LayerErrors, PartError, Verification
-from trtllm_export.runtime.stored import row_blocks
+from trtllm_export.runtime.tensors import row_blocks
 from trtllm_export.verification.activation_scales import activation_scale_errors
 from trtllm_export.verification.metrics import LOGITS_AT_ONCE, LogitComparison, relative_error
 from trtllm_export.verification.pieces import Loan
+from trtllm_export.verification.results import LayerErrors, PartError, Verification
 
 TOLERANCE = 2e-4  # the same float32 sums in another order
 FLOAT16_MAX = torch.finfo(torch.float16).max

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from trtllm_export.runtime.results import LogitErrors
+from trtllm_export.verification.results import LogitErrors
 
 LOGITS_AT_ONCE = 1 << 19
 

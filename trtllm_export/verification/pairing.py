@@ -7,19 +7,20 @@ from functools import partial
 
 import torch
 
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.plan.facts import Facts, facts_at
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.model.facts import facts_at
+from trtllm_export.model.flattening import Facts
+from trtllm_export.model.spec import ModelSpec
 from trtllm_export.runtime.errors import Unloadable
-from trtllm_export.runtime.hf_stack import HfStack
-from trtllm_export.runtime.reference import ReferenceStack
-from trtllm_export.runtime.reference_weights import reference_weights
-from trtllm_export.runtime.results import Difference, Verification
-from trtllm_export.runtime.stored import LazyTensor, as_matrix
-from trtllm_export.runtime.trtllm_config import QK_NORM_EPS
-from trtllm_export.runtime.weights import Piece, Weight, WeightKey, Weights
-from trtllm_export.spec import ModelSpec
+from trtllm_export.runtime.hf.stack import HfStack
+from trtllm_export.runtime.reference.graph import QK_NORM_EPS
+from trtllm_export.runtime.reference.stack import ReferenceStack
+from trtllm_export.runtime.reference.weights import reference_weights
+from trtllm_export.runtime.tensors import LazyTensor, as_matrix
+from trtllm_export.runtime.weights import Piece, Weight, WeightKey, WeightsByKey
 from trtllm_export.verification.hf_settings import compare_configs
 from trtllm_export.verification.pieces import reordered
+from trtllm_export.verification.results import Difference, Verification
 from trtllm_export.verification.settings import comparable, compare_settings
 
 AnyStack = ReferenceStack | HfStack
@@ -33,7 +34,7 @@ _RECOMPUTED = re.compile(r"\.(inv_freq|position_ids|masked_bias|causal_mask|(att
 class Pairing:
     settings: list[Difference]
     comparable: bool  # whether the two can be run side by side at all
-    weights: Callable[[], tuple[Weights, Weights]]
+    weights: Callable[[], tuple[WeightsByKey, WeightsByKey]]
     tolerances: dict[str, float] = field(default_factory=dict)  # of the parts that need more than float32's noise
 
 
@@ -83,7 +84,7 @@ def _pair_within_class(model: HfStack, original: HfStack) -> Pairing:
     return Pairing(settings, alike, lambda: (model.weights(), original.weights()))
 
 
-def _by_role(stack: AnyStack) -> Weights:
+def _by_role(stack: AnyStack) -> WeightsByKey:
     if isinstance(stack, ReferenceStack):
         return reference_weights(stack)
     assert stack.model.table
@@ -92,7 +93,7 @@ def _by_role(stack: AnyStack) -> Weights:
 
 def _weights_by_role(
     model: AnyStack, original: AnyStack, ours: ModelSpec, theirs: ModelSpec
-) -> tuple[Weights, Weights]:
+) -> tuple[WeightsByKey, WeightsByKey]:
     """Weights can be permuted to suit either pairing of RoPE's channels, so the original's are put as the model's."""
     weights = _by_role(original)
     for key, weight in weights.items():
@@ -111,7 +112,7 @@ def _other_pairing(rows: int, facts: Facts) -> torch.Tensor:
     return (torch.arange(0, rows, len(head))[:, None] + head).flatten()
 
 
-def pair_unloaded(model: AnyStack, original: AnyStack, result: Verification) -> tuple[Weights, Weights]:
+def pair_unloaded(model: AnyStack, original: AnyStack, result: Verification) -> tuple[WeightsByKey, WeightsByKey]:
     """Tensors of a folder that transformers does not load, such as prediction layers, are compared by name.
 
     One that only the model has fails, since another loader may use it, unless its class is known to pass over it.
@@ -137,7 +138,7 @@ def _unloaded(stack: AnyStack) -> dict[str, LazyTensor]:
     return {name: tensor for name, tensor in tensors.items() if not _RECOMPUTED.search(name)}
 
 
-def _by_name(tensors: dict[str, LazyTensor], names: list[str]) -> Weights:
+def _by_name(tensors: dict[str, LazyTensor], names: list[str]) -> WeightsByKey:
     return {
         WeightKey(name): Weight(*as_matrix(tensors[name].shape), "unloaded", [Piece(tensors[name], tensors[name].rows)])
         for name in names

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trtllm_export.runtime.stored import LazyTensor, as_slice, shifted
+from trtllm_export.runtime.tensors import LazyTensor, as_slice, shifted
 from trtllm_export.runtime.weights import Piece, Weight
 from trtllm_export.storage.tensors import overlap
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trtllm_export.runtime.results import PartError, Verification
-from trtllm_export.runtime.weights import Weights
+from trtllm_export.runtime.weights import WeightsByKey
 from trtllm_export.verification.pieces import Loan
+from trtllm_export.verification.results import PartError, Verification
 from trtllm_export.verification.weights import SCALE_TOLERANCE, WeightComparison, pair_weights, run_comparisons
 
 
@@ -25,7 +25,7 @@ class WeightProof:
         self._by_layer: dict[str, list[WeightComparison]] = defaultdict(list)
         self._scale_errors: dict[str, list[PartError]] = defaultdict(list)
 
-    def add(self, model: Weights, original: Weights, prefix: str, has_head: bool) -> None:
+    def add(self, model: WeightsByKey, original: WeightsByKey, prefix: str, has_head: bool) -> None:
         for comparison in pair_weights(model, original, self.history.merged):
             if comparison.key.layer is not None:
                 name = f"layer {comparison.key.layer}"

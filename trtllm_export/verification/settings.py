@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from trtllm_export.plan.differences import differing_settings, in_words, with_tanh_gelu, without_idle_windows
-from trtllm_export.plan.facts import title
-from trtllm_export.runtime.results import Difference
-from trtllm_export.spec import ModelSpec
+from trtllm_export.model.differences import differing_settings, in_words, with_tanh_gelu, without_idle_windows
+from trtllm_export.model.facts import title
+from trtllm_export.model.spec import ModelSpec
+from trtllm_export.verification.results import Difference
 
 # Every other setting of the spec fails when it differs, so a new one cannot be forgotten.
 _SHOWN_BY_WEIGHTS = ("vocab", "tied")

@@ -6,13 +6,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, cast
 
-from trtllm_export.engine.checkpoint import open_trtllm_checkpoint
-from trtllm_export.engine.folder import is_engine
-from trtllm_export.errors import listing
-from trtllm_export.manifest import Manifest, read_manifest
-from trtllm_export.options import PathArg, SourceOptions, select
-from trtllm_export.runtime.forms import TOKENIZER_OPTIONS, local_path, weight_options
+from trtllm_export.base.errors import listing
+from trtllm_export.base.options import PathArg, SourceOptions, select
+from trtllm_export.output.manifest import Manifest, read_manifest
+from trtllm_export.runtime.engines.folder import is_engine
+from trtllm_export.runtime.opening import TOKENIZER_OPTIONS, local_path, weight_options
 from trtllm_export.sources.locate import canonical_name
+from trtllm_export.sources.trtllm.checkpoint import open_trtllm_checkpoint
 
 
 def _format_of(location: PathArg) -> Literal["trtllm", "hf", "nemo"]:

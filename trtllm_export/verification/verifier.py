@@ -6,19 +6,19 @@ from itertools import count
 
 import torch
 
-from trtllm_export.errors import listing
-from trtllm_export.options import Progress
-from trtllm_export.runtime.codec import Codec
-from trtllm_export.runtime.forms import OpenModel, TrtllmForm
-from trtllm_export.runtime.reference import ReferenceStack
-from trtllm_export.runtime.results import Difference, Verification
-from trtllm_export.runtime.token_checks import Sample, compare_tokenizers, sample_tokens
+from trtllm_export.base.errors import listing
+from trtllm_export.base.options import Progress
+from trtllm_export.model.spec import ModelSpec
+from trtllm_export.runtime.opening import OpenModel, ReferenceBackend
+from trtllm_export.runtime.reference.stack import ReferenceStack
+from trtllm_export.runtime.text.codec import Codec
 from trtllm_export.sources.tokenizers import Tokenizer
-from trtllm_export.spec import ModelSpec
 from trtllm_export.verification.layers import StackComparison, Streams
 from trtllm_export.verification.pairing import AnyStack, compare_described, describe, pair_stacks, pair_unloaded
 from trtllm_export.verification.proof import History, WeightProof
+from trtllm_export.verification.results import Difference, Verification
 from trtllm_export.verification.settings import comparable
+from trtllm_export.verification.token_checks import Sample, compare_tokenizers, sample_tokens
 
 TOKENS = 128
 QUANTISED_TOKENS = 256  # perplexity needs more of them than a search for faults does
@@ -38,7 +38,7 @@ class Verifier:
     stacks: dict[str, AnyStack] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.stacks = dict(self.original.form.stacks(self.device, deferred=True))
+        self.stacks = dict(self.original.backend.stacks(self.device, deferred=True))
         self.last = list(self.stacks.values())[-1]
         self.codec = Codec(self.original.tokenizer, self.original.label) if self.original.tokenizer else None
         if self.original.is_nemo:
@@ -48,7 +48,7 @@ class Verifier:
             )
 
     def _note_weaker_proof(self, model: OpenModel) -> None:
-        if isinstance(model.form, TrtllmForm) and isinstance(self.original.form, TrtllmForm):
+        if isinstance(model.backend, ReferenceBackend) and isinstance(self.original.backend, ReferenceBackend):
             self.result.notes += [
                 f"No transformers class expresses {side.label}, so it runs through the reference runtime. That is "
                 "a weaker proof: a mistake in the runtime or in the mapping table would be on both sides."
@@ -109,7 +109,7 @@ class Verifier:
         return [(ids, None), (torch.cat([start, ids[:, :-1]], 1), torch.full_like(ids, -1))]
 
     def check_model(self, model: OpenModel, history: History, progress: Progress | None) -> None:
-        stacks: dict[str, AnyStack] = dict(model.form.stacks(self.device, deferred=True))
+        stacks: dict[str, AnyStack] = dict(model.backend.stacks(self.device, deferred=True))
         last, result = list(stacks.values())[-1], self.result
         self._note_weaker_proof(model)
         result.quantization = str(last.quantization) or None

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from trtllm_export.runtime.results import WeightFault
-from trtllm_export.runtime.stored import FP8, as_slice, row_blocks
+from trtllm_export.runtime.tensors import FP8, as_slice, row_blocks
 from trtllm_export.runtime.weights import Piece, Weight, WeightKey
 from trtllm_export.storage.tensors import overlap
 from trtllm_export.verification.exactness import Leeway, Values, identical, is_rounding_of, roundoff, was_shifted
 from trtllm_export.verification.pieces import read_piece, zeros_like
+from trtllm_export.verification.results import WeightFault
 
 SCALE_TOLERANCE = 0.01  # rounding is unbiased: it moves the norm of an FP8 matrix by far less
 _MOST_THREADS = 8

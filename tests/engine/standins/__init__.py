@@ -24,7 +24,7 @@ class Machine:
         monkeypatch.setenv("STANDIN_FOLDER", str(folder))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         # Real programs beside the interpreter, and a real package that is already imported, must stay out of sight.
-        monkeypatch.setattr("trtllm_export.engine.toolchain.BESIDE_PYTHON", str(self.bin))
+        monkeypatch.setattr("trtllm_export.deploy.upstream.toolchain.BESIDE_PYTHON", str(self.bin))
         monkeypatch.syspath_prepend(HERE)
         for module in ("tensorrt_llm", "tensorrt_llm.runtime"):
             monkeypatch.setitem(sys.modules, module, None)

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from trtllm_export.dtypes import FLOATS
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.plan.differences import differing_settings, in_words, with_tanh_gelu
-from trtllm_export.plan.facts import title
-from trtllm_export.plan.model import Adapter, Stack
-from trtllm_export.plan.tables import built_in_architectures
+from trtllm_export.base.dtypes import FLOATS
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.model.differences import differing_settings, in_words, with_tanh_gelu
+from trtllm_export.model.facts import title
+from trtllm_export.model.spec import ModelSpec, Positive, Size
+from trtllm_export.model.stacks import Adapter, Stack
+from trtllm_export.model.tables.loading import built_in_architectures
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.weights import SITES
 from trtllm_export.sources.stored import Stored, read_stored
-from trtllm_export.spec import ModelSpec, Positive, Size
 
 _ADAPTERS = {f"{linear}.adapter": site for linear, site in SITES.items()} | {
     "self_attention.adapter_layer.lora_kqv_adapter": "qkv",

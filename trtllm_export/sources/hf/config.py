@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.plan.config_values import DERIVED
-from trtllm_export.plan.configs import UnreadableKey, read_config
-from trtllm_export.plan.matching import describe_facts, unmet_by
-from trtllm_export.plan.schema import HF_CLASS_KEYS, Architecture, Target
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.model.tables.config_values import DERIVED
+from trtllm_export.model.tables.configs import UnreadableKey, read_config
+from trtllm_export.model.tables.matching import describe_facts, unmet_by
+from trtllm_export.model.tables.schema import HF_CLASS_KEYS, Architecture, Target
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.hf.spellings import in_table_keys
 from trtllm_export.sources.source import Description

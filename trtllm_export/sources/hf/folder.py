@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.options import PathArg
-from trtllm_export.plan.schema import Architecture
-from trtllm_export.plan.slots import EMBEDDING, HEAD, entries
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.base.options import PathArg
+from trtllm_export.model.spec import ModelSpec
+from trtllm_export.model.tables.schema import Architecture
+from trtllm_export.model.tables.slots import EMBEDDING, HEAD, entries
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.hf.config import describe_hf
 from trtllm_export.sources.hf.weights import read_hf_weights
@@ -14,7 +15,6 @@ from trtllm_export.sources.source import Contents, Document, Source
 from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
 from trtllm_export.sources.tokenizers.folders import VOCABULARY_FILES, read_folder
 from trtllm_export.sources.tokenizers.generation import read_generation
-from trtllm_export.spec import ModelSpec
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.tensors import StoredTensor

@@ -7,9 +7,9 @@ but what --set gives wins over the rest.
 from collections import defaultdict
 from typing import Any
 
-from trtllm_export.errors import ExportError
-from trtllm_export.plan.rope_scaling import kind_of
-from trtllm_export.plan.schema import Target
+from trtllm_export.base.errors import ExportError
+from trtllm_export.model.rope_scaling import kind_of
+from trtllm_export.model.tables.schema import Target
 from trtllm_export.sources.fields import Fields
 
 _LIFTED = ("rope_theta", "partial_rotary_factor")  # from a RoPE section to the top

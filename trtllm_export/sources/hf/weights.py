@@ -1,8 +1,8 @@
 """The weight files of a Hugging Face folder, chosen as transformers chooses them."""
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError, damaged
-from trtllm_export.storage.documents import read_json
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError, damaged
+from trtllm_export.storage.documents import read_json, typed
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import parsing
 from trtllm_export.storage.safetensors import read_safetensors
@@ -13,19 +13,23 @@ _INDEX = ".index.json"
 _USUAL = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
 
 
-def read_hf_weights(folder: Folder, stated: str | None = None) -> Weights:
+def weight_files(folder: Folder, stated: str | None = None) -> list[File]:
     """`stated` is the config's `transformers_weights`, which names the file or the index."""
     name = stated or next(filter(folder.file, _USUAL), None)
-    if name is None:
+    if name is None or not name.endswith(_INDEX):
+        return [folder.require(name)] if name else []
+    index = folder.require(name)
+    shards = read_json(index, limits.INDEX_BYTES).get("weight_map")
+    names = typed(shards, dict[str, str], f"{index} is not an index of weight files").values()
+    return [folder.require(shard) for shard in sorted(set(names))]
+
+
+def read_hf_weights(folder: Folder, stated: str | None = None) -> Weights:
+    if not (files := weight_files(folder, stated)):
         raise ExportError(
             f"{folder} has a config.json but no weights", "Expected model.safetensors or pytorch_model.bin."
         )
-    files = [folder.require(name)]
-    if name.endswith(_INDEX):
-        with parsing(files[0], "an index of weight files"):
-            shards = set(map(str, read_json(files[0], limits.INDEX_BYTES)["weight_map"].values()))
-        files = [folder.require(shard) for shard in sorted(shards)]
-    is_safetensors = name.removesuffix(_INDEX).endswith(".safetensors")
+    is_safetensors = str(files[0]).endswith(".safetensors")
     weights = Weights("safetensors" if is_safetensors else "torch", {}, files)
     for file in files:
         tensors = read_safetensors(file) if is_safetensors else _read_torch(file)

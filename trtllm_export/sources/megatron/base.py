@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from trtllm_export.plan.schema import Architecture
+from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.gated_rows import mend_adapter_rows, put_gates_first
 from trtllm_export.sources.megatron.shared_fields import WINDOW_ORDERS

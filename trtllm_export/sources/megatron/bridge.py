@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from trtllm_export.options import PathArg
+from trtllm_export.base.options import PathArg
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes
 from trtllm_export.sources.megatron.base import MegatronSource, counts_steps

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.fields import Fields
 
 _NVIDIA = ("nemo.collections.", "megatron.")

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trtllm_export.errors import ExportError, listing
-from trtllm_export.plan.facts import Facts, build_spec, by_layer
+from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.model.facts import build_spec
+from trtllm_export.model.flattening import Facts, by_layer
+from trtllm_export.model.spec import LinearScaling, Positive, Size
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes, shared_fields
 from trtllm_export.sources.source import Description
-from trtllm_export.spec import LinearScaling, Positive, Size
 
 _ACTIVATIONS = {
     "silu": "silu",

@@ -8,8 +8,8 @@ from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from trtllm_export.dtypes import FP8_MAX
-from trtllm_export.plan.slots import Linear
+from trtllm_export.base.dtypes import FP8_MAX
+from trtllm_export.model.tables.slots import LinearKey
 from trtllm_export.sources.megatron.weights import SITES, bare_name
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
@@ -25,7 +25,7 @@ class StoredScales(NamedTuple):
     weight: float
 
 
-def read_stored_scales(extra_state: dict[str, File]) -> dict[Linear, StoredScales]:
+def read_stored_scales(extra_state: dict[str, File]) -> dict[LinearKey, StoredScales]:
     """Linears that never ran in FP8 are left out."""
     scales = {}
     for name, file in extra_state.items():

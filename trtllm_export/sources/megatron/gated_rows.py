@@ -2,7 +2,7 @@
 
 import re
 
-from trtllm_export.errors import damaged
+from trtllm_export.base.errors import damaged
 from trtllm_export.storage.tensors import StoredTensor, join
 
 _GATED = re.compile(r"(linear_fc1|dense_h_to_4h|hto4h_adapter\.linear_out)\.(weight|bias)$")

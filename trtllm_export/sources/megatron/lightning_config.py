@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.megatron.interpolation import resolve
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import Inert, parsing

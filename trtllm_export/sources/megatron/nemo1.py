@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from trtllm_export.errors import ExportError
-from trtllm_export.options import PathArg
-from trtllm_export.plan.schema import Architecture
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import PathArg
+from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.base import MegatronSource, predates_mcore
 from trtllm_export.sources.megatron.interpolation import resolve

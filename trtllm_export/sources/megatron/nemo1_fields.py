@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from trtllm_export.errors import ExportError
-from trtllm_export.plan.facts import Facts, build_spec
+from trtllm_export.base.errors import ExportError
+from trtllm_export.model.facts import build_spec
+from trtllm_export.model.flattening import Facts
+from trtllm_export.model.spec import ModelSpec, Positive, Size
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import plain_fields, shared_fields
 from trtllm_export.sources.source import Description
-from trtllm_export.spec import ModelSpec, Positive, Size
 
 _GATED = {"geglu": "gelu", "swiglu": "silu", "reglu": "relu"}
 _ACTIVATIONS = {

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trtllm_export.errors import ExportError
-from trtllm_export.options import PathArg
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import PathArg
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes
 from trtllm_export.sources.megatron.base import MegatronSource, counts_steps

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from trtllm_export.model.spec import Count
 from trtllm_export.sources.fields import Fields
-from trtllm_export.spec import Count
 
 _OFF = (False,)  # which equals 0 too
 ALWAYS: dict[str, tuple[Any, ...]] = {

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from trtllm_export.errors import ExportError, damaged
+from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import parsing
 from trtllm_export.storage.tensors import StoredTensor, Weights, join

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError
-from trtllm_export.plan.config_values import score_scalar_for
-from trtllm_export.plan.facts import Facts, by_layer
-from trtllm_export.plan.rope_scaling import yarn_attention_factor
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError
+from trtllm_export.model.flattening import Facts, by_layer
+from trtllm_export.model.rope_scaling import yarn_attention_factor
+from trtllm_export.model.spec import Count, LinearScaling, Llama3Scaling, Positive, RopeScaling, Size, YarnScaling
+from trtllm_export.model.tables.config_values import score_scalar_for
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.plain_fields import require_plain_fields
 from trtllm_export.sources.source import Description
-from trtllm_export.spec import Count, LinearScaling, Llama3Scaling, Positive, RopeScaling, Size, YarnScaling
 
 WINDOW_ORDERS = ("google", "nemo")  # Gemma 2's windows are on the even layers, or on the odd ones
 _NORMS = {"layernorm": "layer", "layernorm1p": "layer", "low_precision_layernorm": "layer", "rmsnorm": "rms"}

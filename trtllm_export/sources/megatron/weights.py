@@ -3,11 +3,11 @@
 import re
 from typing import Any, NamedTuple
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError, damaged
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError, damaged
+from trtllm_export.model.spec import Size
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.rank_files import read_rank_files
-from trtllm_export.spec import Size
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import Folder
 from trtllm_export.storage.tensors import StoredTensor, Weights

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.tokenizers.vocabulary import (
     QWEN2_PATTERN,
     AddedToken,

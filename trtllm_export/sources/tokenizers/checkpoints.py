@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trtllm_export import limits
-from trtllm_export.errors import listing
+from trtllm_export.base import limits
+from trtllm_export.base.errors import listing
 from trtllm_export.sources import hub
 from trtllm_export.sources.tokenizers.byte_level import TekkenVocabulary
 from trtllm_export.sources.tokenizers.folders import (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from trtllm_export.errors import ExportError, listing
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.sources import hub
 from trtllm_export.sources.tokenizers.byte_level import MergesVocabulary, TekkenVocabulary, read_token_ids
 from trtllm_export.sources.tokenizers.classes import GENERIC

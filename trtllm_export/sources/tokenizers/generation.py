@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.tokenizers.vocabulary import Json
 from trtllm_export.storage.documents import as_list, parse_json
 from trtllm_export.storage.files import File, Folder

@@ -2,11 +2,9 @@
 
 from typing import Any, TypeVar
 
-import msgspec
-
-from trtllm_export.errors import ExportError
 from trtllm_export.sources.tokenizers.classes import find_class
 from trtllm_export.sources.tokenizers.generation import read_settings
+from trtllm_export.storage.documents import typed
 from trtllm_export.storage.files import Folder
 
 T = TypeVar("T")
@@ -35,11 +33,5 @@ class TokenizerConfig:
         return bool(self.get(name, bool, default))
 
     def checked(self, value: Any, shape: type[T] | Any, name: str) -> T:
-        try:
-            converted: T = msgspec.convert(value, shape)
-        except msgspec.ValidationError as error:
-            raise ExportError(
-                f"{self.folder} has a tokenizer whose {name} is not valid",
-                f"{error}. Mend tokenizer_config.json, or pass an intact tokenizer with --tokenizer.",
-            ) from error
-        return converted
+        advice = "Mend tokenizer_config.json, or pass an intact tokenizer with --tokenizer."
+        return typed(value, shape, f"{self.folder} has a tokenizer whose {name} is not valid", advice)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import asdict, replace
 
-from trtllm_export import limits
+from trtllm_export.base import limits
 from trtllm_export.sources.tokenizers.byte_level import MOST_RESERVED
 from trtllm_export.sources.tokenizers.classes import BERT, CODE_LLAMA, GENERIC, INFILLING_TOKENS, T5
 from trtllm_export.sources.tokenizers.generation import read_settings

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trtllm_export.errors import ExportError
-from trtllm_export.limits import check_limit
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.limits import check_limit
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.tokenizers.byte_level import MOST_RESERVED
 from trtllm_export.sources.tokenizers.nemo_section import Section, tokenizer_fields

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.tokenizers.byte_level import MergesVocabulary, TekkenLayout, TekkenVocabulary
 from trtllm_export.sources.tokenizers.nemo_section import PORTABLE_COPY
 from trtllm_export.sources.tokenizers.sentencepiece_model import SentencePieceVocabulary

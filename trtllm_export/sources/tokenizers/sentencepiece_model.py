@@ -4,7 +4,7 @@ import base64
 import re
 from typing import Any
 
-from trtllm_export.errors import ExportError
+from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.tokenizers.vocabulary import (
     AddedToken,
     Json,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from trtllm_export.errors import ExportError, listing
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.sources.tokenizers.classes import GENERIC_CLASS
 from trtllm_export.sources.tokenizers.generation import merge_generation, within
 from trtllm_export.sources.tokenizers.vocabulary import AddedToken, Json, Vocabulary, unusable

@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from trtllm_export import limits
-from trtllm_export.errors import ExportError
+from trtllm_export.base import limits
+from trtllm_export.base.errors import ExportError
 from trtllm_export.storage.documents import check_json_shape
 from trtllm_export.storage.files import File
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import torch
 
-from trtllm_export.runtime.reference import ReferenceRunner, ReferenceStack
-from trtllm_export.runtime.stored import file_tensors
-from trtllm_export.runtime.trtllm_config import read_graph
+from trtllm_export.runtime.reference.graph import read_graph
+from trtllm_export.runtime.reference.stack import ReferenceRunner, ReferenceStack
+from trtllm_export.runtime.tensors import file_tensors
 
 from . import check_windows, mpi_world_size, record, state
 

@@ -1,0 +1,1 @@
+"""Errors, limits, element types and options, which every other package uses."""

@@ -1,0 +1,61 @@
+"""The options that say how to read a source and what to write, each defined once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+
+from trtllm_export.base.arguments import normalised
+from trtllm_export.base.errors import ExportError
+
+PathArg = str | PathLike[str]
+Format = Literal["trtllm", "hf", "nemo"]
+DtypeName = Literal["bfloat16", "float16", "float32"]
+QuantizeMode = Literal["fp8", "int8", "int4"]
+Progress = Callable[[int, int], None]  # bytes done, bytes in all
+
+
+class SourceOptions(TypedDict, total=False):
+    """Keyword arguments of every function that opens a source."""
+
+    tokenizer: PathArg | None
+    no_tokenizer: bool
+    lora: PathArg | None
+    overrides: Mapping[str, Any] | None  # --set
+    sliding_window: int | None
+    context_length: int | None
+    model_map: PathArg | None
+
+
+class TargetOptions(TypedDict, total=False):
+    """Keyword arguments that decide the bytes of an export."""
+
+    format: Format
+    dtype: DtypeName | None
+    tp: int
+    pp: int
+    ep: int
+    parallel_embedding: bool
+    quantize: QuantizeMode | None
+    kv_cache: Literal["fp8"] | None
+    calibration: PathArg | None
+
+
+class ConvertOptions(SourceOptions, TargetOptions, total=False):
+    device: str  # for calibration
+    ranks: Sequence[int] | None
+    ray: str | None
+
+
+def check_options(options: Any, kind: Any) -> None:
+    """Check a function's `**options` against the TypedDict `kind`, and give each value its one spelling, in place."""
+    for name, value in options.items():
+        if name not in kind.__annotations__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        options[name] = normalised(name, value)
+    if options.get("tokenizer") and options.get("no_tokenizer"):
+        raise ExportError("--tokenizer and --no-tokenizer contradict each other", "Pass one of them.")
+
+
+def select(options: Mapping[str, Any], kind: Any) -> Any:
+    """The options that belong to the TypedDict `kind`."""
+    return {name: value for name, value in options.items() if name in kind.__annotations__}

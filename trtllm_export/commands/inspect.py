@@ -1,0 +1,158 @@
+"""`inspect`: what a checkpoint is and what can be made of it, from its config and index alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from trtllm_export.base.arguments import normalises_arguments
+from trtllm_export.base.dtypes import DTYPES
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import PathArg, SourceOptions
+from trtllm_export.model.facts import facts_at, settings_of
+from trtllm_export.model.spec import ModelSpec
+from trtllm_export.model.split_sizes import legal_tp_sizes, split_sizes
+from trtllm_export.model.stacks import Stack
+from trtllm_export.model.tables.matching import TARGETS, require_expressible
+from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
+from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
+from trtllm_export.targets.nemo import require_nemo_form
+from trtllm_export.targets.splitting import Split
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass
+class Inspection:
+    source: str
+    format: str  # nemo1, nemo2, bridge, lightning, hf, trtllm or qnemo
+    storage: str
+    model_type: str
+    dtype: str  # that an export has by default
+    spec: dict[str, Any]
+    family: str | None = None
+    encoder_spec: dict[str, Any] | None = None
+    parameters: int | None = None
+    stored_bytes: dict[str, int] = field(default_factory=dict)  # by dtype
+    tokenizer: dict[str, Any] | None = None
+    adapter: dict[str, Any] | None = None
+    quantization: str | None = None
+    bytes_per_rank: dict[int, int] = field(default_factory=dict)  # of weights, for each legal TP size
+    kv_bytes_per_token: int | None = None  # over all ranks, before any head is duplicated
+    targets: dict[str, str | None] = field(default_factory=dict)  # why each is refused; None if it is not
+    ignored_tensors: dict[str, int] = field(default_factory=dict)
+    unknown_fields: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # what `convert` would refuse
+
+    @property
+    def tp_sizes(self) -> list[int]:
+        return list(self.bytes_per_rank)
+
+
+@normalises_arguments
+def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
+    if converted := open_trtllm_checkpoint(source):
+        return _inspect_converted(converted)
+    checkpoint = open_checkpoint(source, **options)
+    stored: Counter[str] = Counter()
+    for tensor in checkpoint.weights.tensors.values():
+        stored[tensor.dtype] += tensor.size
+    report = Inspection(
+        checkpoint.label,
+        checkpoint.format,
+        checkpoint.weights.storage,
+        checkpoint.model_type,
+        checkpoint.dtype,
+        _settings(checkpoint.spec),
+        family=checkpoint.family,
+        encoder_spec=_settings(checkpoint.stacks["encoder"].spec) if "encoder" in checkpoint.stacks else None,
+        stored_bytes=dict(stored),
+        ignored_tensors=dict(Counter(checkpoint.weights.ignored.values())),
+        unknown_fields=checkpoint.unknown_fields,
+        notes=list(dict.fromkeys(checkpoint.notes)),
+        problems=[str(fault) for fault in checkpoint.faults],
+    )
+    if tokenizer := checkpoint.tokenizer:
+        ids = {name: value for name, value in tokenizer.generation.items() if name.endswith("_token_id")}
+        facts = {"kind": tokenizer.kind, "origin": tokenizer.origin, "size": tokenizer.size}
+        report.tokenizer = facts | {"chat_template": tokenizer.has_chat_template} | ids
+    if adapter := checkpoint.adapter:
+        report.adapter = {"rank": adapter.rank, "alpha": adapter.alpha, "base": adapter.base}
+        report.parameters = sum(prod(tensor.shape) for tensor in checkpoint.weights.tensors.values())
+        report.notes.append("Merge this adapter into its base with --lora, or make a PEFT adapter with --format hf.")
+    else:
+        _add_sizes(report, checkpoint)
+        report.targets = {format: _refusal(checkpoint, format) for format in (*TARGETS, "nemo")}
+        report.problems += [str(checkpoint.missing_tokenizer)] if checkpoint.missing_tokenizer else []
+    return report
+
+
+def _settings(spec: ModelSpec) -> dict[str, Any]:
+    """A setting on which the layers differ is a list, with a value for each."""
+    settings = {name: list(value) if isinstance(value, tuple) else value for name, value in settings_of(spec).items()}
+    return dict(msgspec.json.decode(msgspec.json.encode(settings)))
+
+
+def _add_sizes(report: Inspection, checkpoint: Checkpoint) -> None:
+    stacks, spec, itemsize = list(checkpoint.stacks.values()), checkpoint.spec, DTYPES[checkpoint.dtype].size
+    tied = spec.vocab * spec.hidden if spec.tied else 0
+    report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - tied
+    for tp in legal_tp_sizes(split_sizes(*(stack.spec for stack in stacks))):
+        report.bytes_per_rank[tp] = itemsize * sum(_values_per_rank(stack, tp) for stack in stacks)
+    report.kv_bytes_per_token = 2 * itemsize * sum(layer.mixer.kv_size for layer in spec.layer_specs if layer.mixer)
+
+
+def _values_per_rank(stack: Stack, tp: int) -> int:
+    """The first layer of each kind, and its first expert, stand for the rest."""
+    target, layer_specs = stack.architecture.trtllm, stack.spec.layer_specs
+    split = Split(tp, parallel_embedding=bool(target and target.always_parallel_embedding))
+    copies: dict[int | None, int] = {layer_specs.index(kind): count for kind, count in Counter(layer_specs).items()}
+    copies[None] = 1
+    total = 0
+    for slot, view in stack.views.items():
+        if slot.layer in copies and not slot.expert:
+            facts = facts_at(stack.spec, slot.layer)
+            shard = split.shard(view, stack.architecture.roles[slot.role], slot, 0, facts["kv_heads"])
+            total += shard.height * shard.width * copies[slot.layer] * (1 if slot.expert is None else facts["experts"])
+    return total
+
+
+def _refusal(checkpoint: Checkpoint, format: str) -> str | None:
+    try:
+        if format == "nemo":
+            require_nemo_form(checkpoint)
+        else:
+            for stack in checkpoint.stacks.values():
+                require_expressible(stack.architecture, format, stack.spec, checkpoint)
+    except ExportError as error:
+        return error.details[0]
+    return None
+
+
+def _inspect_converted(checkpoint: TrtllmCheckpoint) -> Inspection:
+    config = checkpoint.config
+    keys = {"layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads"} | {
+        "kv_heads": "num_key_value_heads",
+        "ffn": "intermediate_size",
+        "vocab": "vocab_size",
+        "context": "max_position_embeddings",
+    }
+    modes = [checkpoint.quantization, checkpoint.kv_quantization and f"{checkpoint.kv_quantization} KV cache"]
+    return Inspection(
+        str(checkpoint.path),
+        checkpoint.format,
+        "safetensors",
+        config["architecture"],
+        config["dtype"],
+        {name: config[key] for name, key in keys.items() if config.get(key)},
+        tokenizer={"origin": origin} if (origin := checkpoint.tokenizer_origin) else None,
+        quantization=", ".join(filter(None, modes)) or None,
+        bytes_per_rank={checkpoint.tp: max(checkpoint.rank_bytes)},
+        notes=[f"It is ready for `build`, and fixed at TP {checkpoint.tp} and PP {checkpoint.pp}."],
+    )

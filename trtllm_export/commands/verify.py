@@ -1,0 +1,118 @@
+"""`verify`: whether two forms of a model compute the same thing."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trtllm_export.base.arguments import normalises_arguments
+from trtllm_export.base.errors import ExportError, needs_extra
+from trtllm_export.base.options import PathArg, Progress, SourceOptions, check_options
+from trtllm_export.output.manifest import Manifest, check_files, read_manifest
+from trtllm_export.runtime.engines.folder import is_engine, read_record
+from trtllm_export.runtime.errors import Unloadable
+from trtllm_export.runtime.text.prompts import read_texts, shipped_texts
+from trtllm_export.storage.versions import Versions
+from trtllm_export.verification.results import Verification as Verification
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+MOST_TOKENS = 1 << 16
+
+
+@normalises_arguments
+def verify(
+    model: PathArg,
+    against: PathArg,
+    *,
+    device: str = "cpu",
+    text: PathArg | None = None,
+    tokens: int | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[SourceOptions],
+) -> Verification:
+    """Compare settings, tokenizers, checksums, every weight, every layer and the logits.
+
+    A mismatch is a result, not an exception.
+    The source options describe the original, and default to those that the model's export.json records.
+    `text` is a text or JSON Lines file to run, of which `tokens` are used. `progress` counts each layer twice.
+    """
+    check_options(options, SourceOptions)
+    if tokens is not None and not 2 <= tokens <= MOST_TOKENS:
+        raise ExportError(f"tokens cannot be {tokens}", f"It must lie between 2 and {MOST_TOKENS:,}.")
+    if is_engine(against):
+        raise ExportError(f"{against} is an engine", "Pass it as MODEL, and its checkpoint or source as --against.")
+    texts = shipped_texts("evaluation") if text is None else read_texts(text)
+    result = Verification(str(model), str(against))
+    with Versions().watching(), ThreadPoolExecutor(1) as background:
+        manifests = [(side, manifest) for side in (model, against) if (manifest := read_manifest(side))]
+        checksums = background.submit(_wrong_checksums, manifests)  # meanwhile torch is imported, on one core
+        try:
+            _compare(result, options, device, text, texts, tokens, progress)
+        except ExportError as error:
+            if not (checksums.result() or isinstance(error, Unloadable)):
+                raise
+            result.failures.append(" ".join((f"{error.summary}.", *error.details)).removesuffix("."))
+        damage = checksums.result()
+    checked = sum(len(manifest.files) for _, manifest in manifests)
+    good = f"{checked} files match export.json" if checked else "not checked: there is no export.json"
+    result.checks["checksums"] = "do not match export.json" if damage else good
+    result.failures += damage
+    return result
+
+
+def _compare(
+    result: Verification,
+    options: SourceOptions,
+    device: str,
+    text: PathArg | None,
+    texts: list[str],
+    tokens: int | None,
+    progress: Progress | None,
+) -> None:
+    with needs_extra("runtime", "verify"):
+        import torch
+
+        from trtllm_export.runtime.opening import open_model
+        from trtllm_export.runtime.tensors import find_device
+        from trtllm_export.verification.engines import check_engine
+        from trtllm_export.verification.proof import History
+        from trtllm_export.verification.source_options import is_source_of, preferred_format, share_options
+        from trtllm_export.verification.verifier import Verifier
+
+    model, against, where = result.model, result.original, find_device(device)
+    manifest = _manifest_of(model)
+    recorded = manifest.options if manifest else {}
+    if text is not None and recorded.get("calibration") == os.path.abspath(text):
+        result.notes.append(
+            "The text is the one that the model was calibrated on, so the loss looks smaller than it is."
+        )
+    with ExitStack() as cleanup, torch.inference_mode():
+        ours, theirs = share_options(model, against, options, manifest, result.notes, cleanup)
+        original = open_model(against, theirs, "float32", preferred_format(facing=model))
+        verifier = Verifier(original, result, where, texts, tokens)
+        cleanup.callback(verifier.conclude)
+        if is_engine(model):
+            check_engine(verifier, Path(model), with_adapter=bool(options.get("lora")))
+            return
+        exported = read_manifest(against)
+        history = History(
+            merged=any(side.get("lora") for side in (ours, theirs, recorded, exported.options if exported else {})),
+            model_is_export=is_source_of(against, manifest),
+            original_is_export=exported is not None,
+        )
+        verifier.check_model(open_model(model, ours, "float32", preferred_format(facing=against)), history, progress)
+
+
+def _manifest_of(model: PathArg) -> Manifest | None:
+    """For an engine, that of the checkpoint from which it was built."""
+    record = read_record(Path(model)) if is_engine(model) else None
+    return read_manifest(record.checkpoint if record else model)
+
+
+def _wrong_checksums(manifests: list[tuple[PathArg, Manifest]]) -> list[str]:
+    return [f"wrong checksum in {side}: {it}" for side, manifest in manifests for it in check_files(side, manifest)]

@@ -1,0 +1,1 @@
+"""Builds, serves and benchmarks with TensorRT-LLM's own programs."""

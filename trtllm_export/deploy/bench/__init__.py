@@ -1,0 +1,1 @@
+"""Measures a deployment, and stores the results."""

@@ -1,0 +1,1 @@
+"""What trtllm-build is asked to do, and whether it can."""

@@ -1,0 +1,1 @@
+"""Finds and runs TensorRT-LLM's programs."""

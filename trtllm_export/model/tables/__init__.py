@@ -1,0 +1,1 @@
+"""The mapping tables: how each architecture is stored in each format."""

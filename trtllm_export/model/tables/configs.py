@@ -1,0 +1,81 @@
+"""A format's config, written from a spec and read back into one, as a table describes it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+
+from trtllm_export.base import limits
+from trtllm_export.model.facts import build_spec
+from trtllm_export.model.flattening import Facts
+from trtllm_export.model.spec import ModelSpec, Size
+from trtllm_export.model.tables.config_values import (
+    DERIVED,
+    Inexpressible,
+    is_reference,
+    spread_over_layers,
+    value_called,
+)
+from trtllm_export.model.tables.schema import Target
+from trtllm_export.storage.documents import as_list
+
+_REQUIRED = ("layers", "hidden", "heads", "context")
+
+
+class UnreadableKey(Exception):
+    def __init__(self, key: str, cause: str) -> None:
+        super().__init__(key, cause)
+        self.key, self.cause = key, cause
+
+
+def write_config(target: Target, spec: ModelSpec) -> dict[str, Any]:
+    """Raises Inexpressible."""
+
+    def written(template: Any) -> Any:
+        return value_called(template[1:]).write(spec) if is_reference(template) else template
+
+    config = {}
+    for key, template in target.harmless.items():
+        with suppress(Inexpressible):
+            config[key] = written(template)
+    return config | target.plain | {key: written(template) for key, template in target.config.items()}
+
+
+def read_config(target: Target, config: Mapping[str, Any], what: object, preferred: Facts | None = None) -> ModelSpec:
+    """Raises UnreadableKey. Where the class allows several values of a fact, the first is taken unless `preferred`."""
+    allowed = {name: [None] if fact is None else as_list(fact) for name, fact in target.allows.items()}
+    assumed = {name: values[0] for name, values in allowed.items()}
+    assumed |= {name: value for name, value in (preferred or {}).items() if value in allowed.get(name, ())}
+    statements = [(name, name, value) for name, value in assumed.items()]
+    stated = target.defaults | dict(config)
+    statements += [(template[1:], key, stated.get(key)) for key, template in target.meanings.items()]
+
+    settings: Facts = {}
+    for name, key, value in statements:
+        if name not in DERIVED:
+            _read(settings, name, key, value)
+    for name in _REQUIRED:
+        key = next((key for other, key, _ in statements if other == name), name)
+        with _blaming(key):
+            settings[name] = msgspec.convert(settings.get(name), Size, strict=False)
+    limits.check_limit(what, settings["layers"], limits.LAYERS, "layers")
+    order = list(DERIVED)
+    for name, key, value in sorted((it for it in statements if it[0] in DERIVED), key=lambda it: order.index(it[0])):
+        _read(settings, name, key, value)
+    return build_spec(spread_over_layers(settings), what)
+
+
+def _read(settings: Facts, name: str, key: str, value: Any) -> None:
+    """A null key says nothing, so its fact keeps the plain value."""
+    if value is not None:
+        with _blaming(key):
+            settings |= value_called(name).read(value, settings)
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, ArithmeticError, msgspec.ValidationError) as error:
+        raise UnreadableKey(key, f"{str(error).rstrip('.')}.") from error

@@ -1,0 +1,1 @@
+"""Runs a Hugging Face model in transformers' own classes."""

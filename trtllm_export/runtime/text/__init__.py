@@ -1,0 +1,1 @@
+"""Users' text, and its way to tokens and back. Needs no torch."""

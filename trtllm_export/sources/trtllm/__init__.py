@@ -1,0 +1,1 @@
+"""TensorRT-LLM checkpoints, as any tool wrote them."""

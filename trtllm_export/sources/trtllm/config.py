@@ -1,0 +1,93 @@
+"""The fields of TensorRT-LLM's config.json that decide how an engine is built and run."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import Struct, field
+
+from trtllm_export.model.spec import Count, Size
+
+STACKS = ("encoder", "decoder")  # T5's two folders, in checkpoints and engines alike
+WEIGHT_BITS = {"W8A16": 8, "W4A16": 4}  # of the weight-only algorithms
+
+
+class Mapping(Struct):
+    tp_size: Size = 1
+    pp_size: Size = 1
+    world_size: Size = 1
+    moe_tp_size: int = -1
+    moe_ep_size: int = -1
+
+
+class Quantization(Struct, frozen=True):
+    quant_algo: str | None = None
+    kv_cache_quant_algo: str | None = None
+    exclude_modules: list[str] | None = None
+
+    def __str__(self) -> str:
+        cache = self.kv_cache_quant_algo and f"{self.kv_cache_quant_algo} KV cache"
+        return " with ".join(filter(None, [self.quant_algo, cache]))
+
+    def algorithm_of(self, module: str) -> str | None:
+        patterns = ["lm_head"] if self.exclude_modules is None else self.exclude_modules
+        excluded = any(fnmatchcase(module, name) or fnmatchcase(module, f"{name}.*") for name in patterns)
+        return None if excluded else self.quant_algo
+
+
+class RuntimeDefaults(Struct):
+    max_attention_window: list[Size] | None = None
+
+
+class ModelConfig(Struct, kw_only=True):
+    architecture: str
+    dtype: str
+    hidden_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    vocab_size: Size
+    max_position_embeddings: Size | None = None
+    num_key_value_heads: Size | None = None
+    head_size: Size | None = None
+    intermediate_size: Size | None = None
+    logits_dtype: str = "float32"
+    position_embedding_type: str = "learned_absolute"
+    rotary_scaling: dict[str, Any] | None = None
+    use_parallel_embedding: bool = False
+    decoder_start_token_id: Count | None = None
+    producer: dict[str, Any] | None = None
+    mapping: Mapping = field(default_factory=Mapping)
+    quantization: Quantization = field(default_factory=Quantization)
+    max_attention_window: list[Size] | None = None
+    runtime_defaults: RuntimeDefaults | None = None  # where 0.1.0 and some of upstream's converters put the windows
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden_size // self.num_attention_heads
+
+    @property
+    def scaling_kind(self) -> str | None:
+        scaling = self.rotary_scaling or {}
+        return scaling.get("type") or scaling.get("rope_type")
+
+    @property
+    def windows(self) -> list[int] | None:
+        """Tokens that each layer sees; the list repeats over the layers."""
+        return self.max_attention_window or (self.runtime_defaults or RuntimeDefaults()).max_attention_window
+
+    @property
+    def from_modelopt(self) -> bool:
+        return (self.producer or {}).get("name") == "modelopt"
+
+
+class BuildConfig(Struct):
+    max_batch_size: Size
+    max_input_len: Size
+    max_seq_len: Size
+    max_num_tokens: Size = 8192
+    max_beam_width: Size = 1
+    gather_context_logits: bool = False
+    lora_config: dict[str, Any] = field(default_factory=dict)
