@@ -13,3 +13,6 @@ seed_oss:
     defaults:
       {vocab_size: 155136, intermediate_size: 27648, num_hidden_layers: 64, num_attention_heads: 80,
        num_key_value_heads: 8, head_dim: 128, max_position_embeddings: 524288, attention_bias: true}
+  trtllm:  # as published, without the output bias, it computes what Qwen2 does
+    config:
+      {architecture: Qwen2ForCausalLM, qwen_type: qwen2, seq_length: $context, attn_bias: $qkv_bias, mlp_bias: $drop}

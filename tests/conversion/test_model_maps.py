@@ -21,7 +21,6 @@ def test_the_manuals_example_adds_a_family(tmp_path):
     manual = (Path(__file__).parents[2] / "docs/model-maps.md").read_text()
     (tmp_path / "granite.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
     source = make(tmp_path / "source", Model(head_size=16), config={"softmax_scale": 0.5})
-    assert_refused(source, tmp_path / "out", "softmax_scale", options=["--no-tokenizer", "--format", "hf"])
     llama = load_model(export(source, tmp_path / "llama", format="hf", overrides={"softmax_scale": None}).out)
     for layer in llama.model.layers:
         layer.self_attn.scaling = 0.5

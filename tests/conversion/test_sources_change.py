@@ -9,7 +9,7 @@ from tests.changes import once, retrain, zero_a_block
 from tests.conversion.helpers import contents, copied, invoke, unpacked
 from tests.support import LLAMA_NEMO1, SAMPLES
 from trtllm_export import ExportError, convert
-from trtllm_export.sources import stored
+from trtllm_export.sources.hf import folder as hf_folder
 
 CHANGED = "changed while it was being read"
 STAGES = {"tp": 2, "pp": 2}
@@ -53,14 +53,14 @@ def test_so_are_an_archive_an_adapter_and_one_chunk_of_many(tmp_path, out):
 
 
 def test_a_folder_swapped_between_its_config_and_its_weights(source, out, monkeypatch):
-    other, read = copied(source, source.with_name("other")), stored.read_hf_weights
+    other, read = copied(source, source.with_name("other")), hf_folder.read_hf_weights
 
     def swap_first(*arguments):
         source.rename(source.with_name("earlier"))
         other.rename(source)
         return read(*arguments)
 
-    monkeypatch.setattr(stored, "read_hf_weights", swap_first)
+    monkeypatch.setattr(hf_folder, "read_hf_weights", swap_first)
     with pytest.raises(ExportError, match=CHANGED):
         convert(source, out)
 

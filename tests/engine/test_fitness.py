@@ -7,7 +7,8 @@ from trtllm_export import ExportError
 from trtllm_export.deploy.building.recipe import check_builder, make_recipe
 from trtllm_export.deploy.upstream.gpus import visible_gpus
 from trtllm_export.sources.trtllm.checkpoint import Component
-from trtllm_export.sources.trtllm.config import ModelConfig, typed
+from trtllm_export.sources.trtllm.config import ModelConfig
+from trtllm_export.storage.documents import typed
 
 LLAMA_70B = {
     "architecture": "LlamaForCausalLM",

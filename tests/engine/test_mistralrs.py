@@ -1,6 +1,7 @@
 """mistral.rs is a real inference engine. It shares no code with transformers, nor its defaults for missing keys."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -8,63 +9,51 @@ import torch
 import transformers
 
 from tests.support import LLAMA_NEMO2
+from tests.zoo import TOKENIZER, random_model
 from trtllm_export import convert
 
 mistralrs = pytest.importorskip("mistralrs", reason="mistralrs is not installed; it has no wheel for some platforms")
 
 PROMPT = "The quick brown fox jumps over the lazy dog"
-TOKENIZER = LLAMA_NEMO2 / "context/nemo_tokenizer"
 NEW_TOKENS = 8
-SIZES = {
-    "vocab_size": 384,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 4096,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": None,
-}
+# With what each changes in the zoo's model. mistral.rs has no partial rotation, and scales Gemma's scores by head_dim.
 FAMILIES = {
-    "llama": {"tie_word_embeddings": True},
-    "mistral": {"head_dim": 32, "sliding_window": 8},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "wide": {},
+    "mistral": {},
+    "mixtral": {},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
-    "gemma": {"head_dim": 32},
-    "gemma2": {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8},
-    "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "sliding_window_pattern": 2},
-    "phi3": {},
-    "starcoder2": {"sliding_window": 8},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "gemma": {},
+    "gemma2": {"query_pre_attn_scalar": 32},
+    "gemma3": {"query_pre_attn_scalar": 32},
+    "phi3": {"partial_rotary_factor": 1.0, "original_max_position_embeddings": 4096},
+    "starcoder2": {},
 }
 
 
-def random_model(model_type, seed):
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **SIZES, **FAMILIES[model_type])
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            noise = torch.randn_like(parameter)
-            # A small embedding lets the layers decide the next token, even under a tied head.
-            spread = 0.02 if "embed" in name else 0.2
-            parameter.copy_(parameter + spread * noise if parameter.ndim == 1 else spread * noise)
+def candidate(name, seed):
+    model = random_model(name, seed, max_position_embeddings=4096, **FAMILIES[name])
+    with torch.no_grad():  # a small embedding lets the layers decide the next token, even under a tied head
+        model.get_input_embeddings().weight.mul_(0.1)
     return model
 
 
-def clear_continuation(model, prompt=PROMPT):
+def readable(text):
+    """Decoders differ on how many marks stand for bytes that are not UTF-8."""
+    return re.sub("\ufffd+", "\ufffd", text.strip())
+
+
+def clear_continuation(model, prompt=PROMPT, tokenizer_folder=TOKENIZER):
     """transformers' greedy text; None if it repeats itself, or a near tie leaves a token to rounding."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     output = model.generate(
         ids, max_new_tokens=NEW_TOKENS, do_sample=False, output_logits=True, return_dict_in_generate=True
     )
     new, (best, second) = output.sequences[0, ids.shape[1] :], torch.cat(output.logits).topk(2).values.T
     is_clear = len(set(new.tolist())) > NEW_TOKENS // 2 and (second < 0.98 * best).all()
-    return tokenizer.decode(new, skip_special_tokens=True).strip() if is_clear else None
+    return readable(tokenizer.decode(new, skip_special_tokens=True)) if is_clear else None
 
 
 def continued_by_mistralrs(folder, prompt=PROMPT):
@@ -74,16 +63,20 @@ def continued_by_mistralrs(folder, prompt=PROMPT):
     else:
         model = mistralrs.Which.Plain(**options)
     request = mistralrs.CompletionRequest(prompt=prompt, model="default", max_tokens=NEW_TOKENS, top_k=1, temperature=0)
-    return mistralrs.Runner(model, token_source="none").send_completion_request(request).choices[0].text.strip()
+    return readable(mistralrs.Runner(model, token_source="none").send_completion_request(request).choices[0].text)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_each_family_continues_a_prompt_as_the_original_does(model_type, tmp_path):
-    model = next(filter(clear_continuation, (random_model(model_type, seed) for seed in range(50))))
-    model.save_pretrained(tmp_path / "original")
-    shutil.copytree(TOKENIZER, tmp_path / "original", dirs_exist_ok=True)
-    out = convert(tmp_path / "original", tmp_path / "out", format="hf").out
-    assert continued_by_mistralrs(out) == clear_continuation(model)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_continues_a_prompt_as_the_original_does(name, tmp_path):
+    original = shutil.copytree(TOKENIZER, tmp_path / "original")
+    if name == "qwen2":  # with another family's tokenizer it would be written as a Llama
+        transformers.Qwen2TokenizerFast.from_pretrained(TOKENIZER).save_pretrained(original)
+    candidates = (candidate(name, seed) for seed in range(50))
+    model = next(model for model in candidates if clear_continuation(model, PROMPT, original))
+    model.save_pretrained(original)
+    out = convert(original, tmp_path / "out", format="hf").out
+    assert json.loads((out / "config.json").read_text())["model_type"] == model.config.model_type
+    assert continued_by_mistralrs(out) == clear_continuation(model, PROMPT, original)
 
 
 def test_a_nemo_checkpoint_with_llama_3s_rope_runs(tmp_path):

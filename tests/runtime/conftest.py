@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from tests.runtime.models import save_random_model
+from tests.zoo import save_random_model
 from trtllm_export import convert
 
 

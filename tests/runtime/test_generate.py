@@ -6,8 +6,9 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.runtime.models import TOKENIZER, edit_json, edit_tensor, load_transformers
+from tests.runtime.models import edit_json, edit_tensor, load_transformers
 from tests.support import LLAMA_NEMO1, SAMPLES
+from tests.zoo import TOKENIZER
 from trtllm_export import ExportError, convert, generate, open_checkpoint
 from trtllm_export.cli import cli
 from trtllm_export.runtime.text.codec import Codec, TextStream

@@ -70,7 +70,8 @@ def test_a_missing_file_is_refused(tmp_path):
 
 def test_reading_needs_no_torch():
     modules = ", ".join(
-        f"trtllm_export.runtime.{name}" for name in ("calibration", "timing", "generation", "verification")
+        f"trtllm_export.{name}"
+        for name in ("calibration.activations", "runtime.timing", "commands.generate", "commands.verify")
     )
     code = f"import sys, {modules}; trtllm_export.calibration.activations.calibration_texts(None)"
     code += "; print('torch' in sys.modules)"

@@ -28,7 +28,7 @@ LAYOUTS = [
     ("nemotron", {"tp": 2}),
     ("stablelm", {"tp": 2}),
     ("phi3", {"tp": 2}),
-    ("glm", {"tp": 2}),
+    ("chatglm", {"tp": 2}),
 ]
 MINIMAL = {
     "architecture": "LlamaForCausalLM",
@@ -83,7 +83,7 @@ def test_absent_keys_take_upstreams_defaults():
     graph = read_graph(MINIMAL | {"rope_theta": 5e5, "head_dim": 32, "tie_word_embeddings": True}, "config")
     spec = graph.spec
     assert (spec.rope_base, spec.head_size, spec.kv_heads, spec.ffn, spec.norm_eps) == (1e4, 16, 4, 256, 1e-5)
-    assert (graph.tp, graph.windows, spec.qkv_bias) == (1, (None,) * 4, False)
+    assert (graph.tp, spec.window, spec.qkv_bias) == (1, None, False)
     assert read_graph(MINIMAL | {"architecture": "Qwen2ForCausalLM", "qwen_type": "qwen2"}, "config").spec.qkv_bias
 
 
@@ -97,7 +97,7 @@ def test_the_first_stages_take_the_remaining_layers():
     [
         ({"architecture": "MambaForCausalLM"}, "MambaForCausalLM"),
         ({"position_embedding_type": "alibi"}, "alibi"),
-        ({"rotary_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rotary_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"hidden_act": "swiglu"}, "hidden_act"),
         ({"rotary_pct": 0.5}, "rotary_pct"),
         ({"residual_mlp": True}, "residual_mlp"),

@@ -8,8 +8,9 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from tests.runtime.models import CONFIGS, edit_json, edit_tensor, edit_tensors, layered_logits
+from tests.runtime.models import edit_json, edit_tensor, edit_tensors, layered_logits
 from tests.support import LLAMA_NEMO1, SAMPLES
+from tests.zoo import WITH_ENGINE
 from trtllm_export import ExportError, convert, verify
 from trtllm_export.cli import cli
 from trtllm_export.verification.metrics import LogitComparison
@@ -22,7 +23,7 @@ def divergence(result):
     return result.first_divergence.name, result.first_divergence.worst.part
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", WITH_ENGINE)
 def test_a_right_export_passes(original, exported, name):
     result = verify(exported(name, tp=2), original(name))
     assert result.failures == []

@@ -92,7 +92,7 @@ class Quantizer:
         static_fp8 = {"dynamic": False, "num_bits": 8, "type": "float"}
         inline: dict[str, Any] = {
             "config_groups": {
-                "group_0": {"input_activations": static_fp8, "weights": static_fp8, "targets": ["LinearKey"]}
+                "group_0": {"input_activations": static_fp8, "weights": static_fp8, "targets": ["Linear"]}
             },
             "ignore": excluded,
             "quant_algo": self._algorithms["quant_algo"],

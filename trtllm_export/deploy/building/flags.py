@@ -11,7 +11,6 @@ from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
 from trtllm_export.sources.trtllm.checkpoint import Component, main_part
 from trtllm_export.sources.trtllm.config import ModelConfig
-from trtllm_export.storage.documents import typed
 
 LIMITS = ("max_batch_size", "max_input_len", "max_seq_len", "max_num_tokens")
 # These would move the output, or replace the checkpoint or the limits that were checked.
@@ -137,8 +136,8 @@ def _check_length(option: str, length: int, model: ModelConfig) -> None:
     if model.position_embedding_type in ("relative", "alibi") or model.max_position_embeddings is None:
         return
     # With YaRN the table has only the stated length, whatever the factor.
-    stretch = (model.rotary_scaling or {}).get("factor") if model.scaling_kind in ("linear", "dynamic") else None
-    most = math.ceil(model.max_position_embeddings * typed(stretch or 1, float, "rotary_scaling has an invalid factor"))
+    stretch = model.scaling_factor if model.scaling_kind in ("linear", "dynamic") else 1
+    most = math.ceil(model.max_position_embeddings * stretch)
     if length > most:
         raise ExportError(
             f"{option} {length} is more than the model's context of {most}",

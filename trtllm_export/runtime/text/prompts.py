@@ -109,7 +109,9 @@ def read_texts(path: PathArg) -> list[str]:
 
 
 def shipped_texts(name: str) -> list[str]:
-    return list(_paragraphs((resources.files("trtllm_export.runtime") / "texts" / f"{name}.txt").read_text("utf-8")))
+    return list(
+        _paragraphs((resources.files("trtllm_export.runtime.text") / "texts" / f"{name}.txt").read_text("utf-8"))
+    )
 
 
 def label_of(path: PathArg) -> str:

@@ -60,6 +60,10 @@ class ModelConfig(Struct, kw_only=True):
     max_attention_window: list[Size] | None = None
     runtime_defaults: RuntimeDefaults | None = None  # where 0.1.0 and some of upstream's converters put the windows
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.scaling_factor, int | float):
+            raise ValueError("rotary_scaling.factor is not a number")
+
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
@@ -72,6 +76,11 @@ class ModelConfig(Struct, kw_only=True):
     def scaling_kind(self) -> str | None:
         scaling = self.rotary_scaling or {}
         return scaling.get("type") or scaling.get("rope_type")
+
+    @property
+    def scaling_factor(self) -> float:
+        factor: float = (self.rotary_scaling or {}).get("factor", 1.0)
+        return factor
 
     @property
     def windows(self) -> list[int] | None:
