@@ -48,11 +48,12 @@ def verify(
         raise ExportError(f"{against} is an engine", "Pass it as MODEL, and its checkpoint or source as --against.")
     texts = shipped_texts("evaluation") if text is None else read_texts(text)
     result = Verification(str(model), str(against))
-    with Versions().watching(), ThreadPoolExecutor(1) as background:
+    # Temporary files must outlive the check that no file has changed.
+    with ExitStack() as temporary, Versions().watching(), ThreadPoolExecutor(1) as background:
         manifests = [(side, manifest) for side in (model, against) if (manifest := read_manifest(side))]
         checksums = background.submit(_wrong_checksums, manifests)  # meanwhile torch is imported, on one core
         try:
-            _compare(result, options, device, text, texts, tokens, progress)
+            _compare(result, options, device, text, texts, tokens, progress, temporary)
         except ExportError as error:
             if not (checksums.result() or isinstance(error, Unloadable)):
                 raise
@@ -73,6 +74,7 @@ def _compare(
     texts: list[str],
     tokens: int | None,
     progress: Progress | None,
+    temporary: ExitStack,
 ) -> None:
     with needs_extra("runtime", "verify"):
         import torch
@@ -92,7 +94,7 @@ def _compare(
             "The text is the one that the model was calibrated on, so the loss looks smaller than it is."
         )
     with ExitStack() as cleanup, torch.inference_mode():
-        ours, theirs = share_options(model, against, options, manifest, result.notes, cleanup)
+        ours, theirs = share_options(model, against, options, manifest, result.notes, temporary)
         original = open_model(against, theirs, "float32", preferred_format(facing=model))
         verifier = Verifier(original, result, where, texts, tokens)
         cleanup.callback(verifier.conclude)

@@ -54,6 +54,12 @@ def title(setting: str) -> str:
     return titles[0] if titles else setting.replace("_", " ")
 
 
+def check_setting(name: str, value: Any) -> None:
+    """Raises msgspec.ValidationError. What is no setting has no type to meet."""
+    if name in _FIELDS.keys() - _HOLDERS:
+        msgspec.convert(value, _FIELDS[name].type, strict=False)
+
+
 def facts_at(spec: ModelSpec, layer: int | None) -> Facts:
     """As one layer has them. None stands for the weights outside the layers."""
     return spec.facts if layer is None else spec.facts | absent_facts() | layer_facts(spec.layer_specs[layer])

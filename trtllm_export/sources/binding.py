@@ -66,7 +66,7 @@ class Binder:
             expected = (entry.facts["experts"], *expected)
         has_padding = roles[0].split in ("table", "vocabulary") and tensor.shape[:1] > expected[:1]
         if tensor.shape != expected and not (has_padding and tensor.shape[1:] == expected[1:]):
-            sizes = dict.fromkeys(NEMO_FIELDS.get(str(size), str(size)) for role in roles for size in role.shape)
+            sizes = dict.fromkeys(self._fields_for(str(size), stack) for role in roles for size in role.shape)
             self._problems.append(
                 f"{entry.name} has shape {list(tensor.shape)}, but the config gives {list(expected)} "
                 f"(from {', '.join(sizes)})."
@@ -86,6 +86,14 @@ class Binder:
             if role.times_layer and entry.facts[role.times_layer]:
                 view = view.compute(scale=(slot.layer or 0) + 1)
             stack.views[slot] = view
+
+    def _fields_for(self, size: str, stack: Stack) -> str:
+        """What the source's own config calls a size."""
+        if self.format != "hf" or stack.architecture.hf is None:
+            return NEMO_FIELDS.get(size, size)
+        factors = {"q_size": ("heads", "head_size"), "kv_size": ("kv_heads", "head_size")}.get(size, (size,))
+        keys = [key for key, name in stack.architecture.hf.meanings.items() if name[1:].rpartition(".")[2] in factors]
+        return ", ".join(keys) or size
 
     def _reason_for(self, entry: Entry, stack: Stack) -> str:
         slot = entry.slots[0]

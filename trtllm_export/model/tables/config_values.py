@@ -276,7 +276,9 @@ DERIVED = {
     "trtllm_rope_scaling": Value(_trtllm_scaling, _read_trtllm_scaling),
     "short_factors": Value(lambda spec: _longrope_factors(spec, "short_factor"), lambda it, _: {"short_factor": it}),
     "long_factors": Value(lambda spec: _longrope_factors(spec, "long_factor"), _read_long_factors),
-    "windowed_rope_base": Value(_windowed_rope_base, lambda value, _: {"windowed_rope_base": value}),
+    "windowed_rope_base": Value(
+        _windowed_rope_base, lambda value, _: {"windowed_rope_base": msgspec.convert(value, Positive)}
+    ),
     "window_or_context": Value(lambda spec: _window(spec) or spec.context, lambda value, _: {"window": value}),
     "has_window": Value(lambda spec: bool(spec.window), lambda value, _: {} if value else {"window": None}),
     "window_period": Value(_window_period, _read_window_period),

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from trtllm_export.base import limits
-from trtllm_export.model.facts import build_spec
+from trtllm_export.base.errors import ExportError
+from trtllm_export.model.facts import build_spec, check_setting
 from trtllm_export.model.flattening import Facts
 from trtllm_export.model.spec import ModelSpec, Size
 from trtllm_export.model.tables.config_values import (
@@ -48,7 +49,7 @@ def read_config(target: Target, config: Mapping[str, Any], what: object, preferr
     assumed = {name: values[0] for name, values in allowed.items()}
     assumed |= {name: value for name, value in (preferred or {}).items() if value in allowed.get(name, ())}
     statements = [(name, name, value) for name, value in assumed.items()]
-    stated = target.defaults | dict(config)
+    stated = _with_defaults(config, target.defaults)
     statements += [(template[1:], key, stated.get(key)) for key, template in target.meanings.items()]
 
     settings: Facts = {}
@@ -63,7 +64,23 @@ def read_config(target: Target, config: Mapping[str, Any], what: object, preferr
     order = list(DERIVED)
     for name, key, value in sorted((it for it in statements if it[0] in DERIVED), key=lambda it: order.index(it[0])):
         _read(settings, name, key, value)
-    return build_spec(spread_over_layers(settings), what)
+    try:
+        return build_spec(spread_over_layers(settings), what)
+    except ExportError:  # which knows the spec's names, but not the config's
+        for key, template in target.meanings.items():
+            if stated.get(key) is not None and template[1:] not in DERIVED:
+                with _blaming(key):
+                    check_setting(template[1:].partition("=")[0].rpartition(".")[2], stated[key])
+        raise
+
+
+def _with_defaults(config: Mapping[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """transformers takes a null switch for off, and fills in a null list."""
+    stated = defaults | dict(config)
+    for key, default in defaults.items():
+        if stated[key] is None and isinstance(default, bool | list):
+            stated[key] = default if isinstance(default, list) else False
+    return stated
 
 
 def _read(settings: Facts, name: str, key: str, value: Any) -> None:

@@ -12,7 +12,7 @@ from trtllm_export.base.options import PathArg
 from trtllm_export.model.tables.checks import problems_in
 from trtllm_export.model.tables.config_values import is_reference
 from trtllm_export.model.tables.migration import migrate
-from trtllm_export.model.tables.schema import Architecture
+from trtllm_export.model.tables.schema import HF_CLASS_KEYS, Architecture
 from trtllm_export.storage.documents import as_list, read_yaml, typed
 from trtllm_export.storage.files import File
 
@@ -30,6 +30,7 @@ class _Library:
 
     entries: dict[str, Table]
     classes: dict[tuple[str, str], Architecture] = field(default_factory=dict)  # the first table to name each
+    withheld: dict[str, set[str]] = field(default_factory=dict)  # by entry, the targets that it inherits but lacks
 
     def load(self, path: Path, table: Table) -> list[Architecture]:
         architectures = []
@@ -40,13 +41,30 @@ class _Library:
             parent = str(entry.get("extends", "decoder"))
             if parent not in self.entries:
                 raise ExportError(where, f"It extends {parent}, which is not {listing(self.entries, most=40)}.")
-            self.entries[name] = _extend(self.entries[parent], entry)
-            named = self.entries[name] | {"name": name, "family": path.stem}
+            merged = _extend(self.entries[parent], entry)
+            withheld = self.withheld.get(parent, set()) | self._doubtful_targets(self.entries[parent], merged)
+            self.entries[name] = merged
+            self.withheld[name] = withheld - entry.keys()
+            stated = {key: value for key, value in self.entries[name].items() if key not in self.withheld[name]}
+            named = stated | {"name": name, "family": path.stem}
             architecture = typed(named, Architecture, where, "docs/model-maps.md lists the keys.")
             if problems := problems_in(architecture):
                 raise ExportError(where, *problems)
             architectures.append(self._with_classes(architecture))
         return architectures
+
+    def _doubtful_targets(self, parent: Table, merged: Table) -> set[str]:
+        """Another Hugging Face class may compute anything, unless its first table vouches for the same targets."""
+        before, after = (_section(it, "hf", "config") for it in (parent, merged))
+        if not after or all(before.get(key) == after.get(key) for key in HF_CLASS_KEYS):
+            return set()
+        doubtful = {"trtllm", "nemo"}
+        first = self.classes.get(("hf", _class_name(after, "hf")))
+        if first and first.hf and first.hf.config["model_type"] == after.get("model_type"):
+            engine = _class_name(_section(merged, "trtllm", "config"), "trtllm")
+            if first.trtllm and _class_name(first.trtllm.config, "trtllm") == engine:
+                doubtful.remove("trtllm")
+        return doubtful
 
     def _with_classes(self, architecture: Architecture) -> Architecture:
         """What a class computes is settled by the first table that names it. A later `when` cannot add to that."""
@@ -65,9 +83,10 @@ class _Library:
                     defaults=target.defaults | known.defaults,
                     aliases=known.aliases | target.aliases,
                 )
-                nemo = architecture.nemo or (
-                    format == "hf" and first.nemo and "nemo" not in self.entries[architecture.name]
+                is_unstated = (
+                    "nemo" in self.withheld[architecture.name] or "nemo" not in self.entries[architecture.name]
                 )
+                nemo = architecture.nemo or (format == "hf" and first.nemo and is_unstated)
                 roles = architecture.class_roles | {format: first.roles}
                 architecture = replace(architecture, **{format: target}, nemo=nemo, class_roles=roles)
                 continue
@@ -89,10 +108,6 @@ def _section(entry: Table, format: str, key: str) -> Table:
 
 def _extend(parent: Table, entry: Table) -> Table:
     merged: Table = _merge(parent | {"hints": []}, entry | {"extends": _DROP})
-    before, after = (_section(it, "hf", "config") for it in (parent, merged))
-    if after and any(before.get(key) != after.get(key) for key in ("architectures", "model_type")):
-        # Another class may compute anything, so the parent's other targets are not known to hold.
-        merged = {key: value for key, value in merged.items() if key not in ("trtllm", "nemo") or key in entry}
     for format in _CLASS_KEYS:
         # A literal in the place of a $name still means that fact, and a key that was dropped means nothing.
         inherited, own = _section(parent, format, "config"), _section(entry, format, "config")
@@ -138,4 +153,5 @@ def load_model_map(path: PathArg) -> list[Architecture]:
         raise ExportError(f"{path} describes no architecture", "docs/model-maps.md has an example.")
     library = _built_in()[0]
     entries = {name: migrate(entry) for name, entry in table.items()}
-    return _Library(dict(library.entries), dict(library.classes)).load(Path(path), entries)
+    own = _Library(dict(library.entries), dict(library.classes), dict(library.withheld))
+    return own.load(Path(path), entries)

@@ -33,6 +33,9 @@ def describe_hf(original: Fields, tables: Sequence[Architecture]) -> Description
     fields.asked = original.asked
     literals = {key: (value,) for key, value in (target.plain | target.literals).items() if key not in HF_CLASS_KEYS}
     fields.require_plain({key: values for key, values in _PLAIN.items() if key not in target.meanings} | literals)
+    for key, (value,) in literals.items():
+        if value is True and fields.values.get(key, True) is None:
+            raise fields.unsupported(key, "transformers takes null for false, which no target expresses.")
     fields.asked.update(target.meanings, target.harmless)
     try:
         spec = read_config(target, fields.values, fields.what)
