@@ -1,13 +1,18 @@
 import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 
-from benchmarks.synthetic import Model
-from tests.conversion.helpers import assert_refused, config_of, export, load_model, make
+from tests import zoo
+from tests.conversion.helpers import assert_refused, config_of, load_model
 from tests.support import LLAMA_NEMO1
+from trtllm_export import convert, verify
 from trtllm_export.model.tables.loading import TABLE_FOLDER, built_in_architectures
+from trtllm_export.model.tables.schema import Architecture, Layout, Role, Target
+
+MANUAL = (Path(__file__).parents[2] / "docs/model-maps.md").read_text()
 
 
 def test_every_table_is_loaded():
@@ -17,17 +22,24 @@ def test_every_table_is_loaded():
     }
 
 
-def test_the_manuals_example_adds_a_family(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/model-maps.md").read_text()
-    (tmp_path / "granite.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
-    source = make(tmp_path / "source", Model(head_size=16), config={"softmax_scale": 0.5})
-    llama = load_model(export(source, tmp_path / "llama", format="hf", overrides={"softmax_scale": None}).out)
-    for layer in llama.model.layers:
-        layer.self_attn.scaling = 0.5
-    out = export(source, tmp_path / "granite", format="hf", model_map=tmp_path / "granite.yaml").out
-    assert config_of(out)["model_type"] == "granite"
+def test_the_manuals_example_adds_a_family(tmp_path, monkeypatch):
+    table, original = tmp_path / "arcee.yaml", tmp_path / "original"
+    table.write_text(re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1])
+    monkeypatch.setitem(zoo.MODELS, "arcee", ("arcee", zoo.SIZES))
+    model = zoo.save_random_model("arcee", original)
+    source = convert(original, tmp_path / "model.nemo", format="nemo", model_map=table).out
+    out = convert(source, tmp_path / "afm", format="hf", model_map=table).out
+    assert config_of(out)["model_type"] == "arcee"
     ids = torch.arange(20)[None]
-    torch.testing.assert_close(load_model(out)(ids).logits, llama(ids).logits)
+    torch.testing.assert_close(load_model(out)(ids).logits, model(ids).logits)
+    assert verify(out, original).passed
+    assert_refused(source, tmp_path / "ranks", "states no `trtllm` form", options=["--model-map", table])
+
+
+def test_the_manual_lists_every_key_and_layout():
+    keys = {name for struct in (Architecture, Role, Target) for name in struct.__struct_fields__}
+    filled_by_the_loader = {"name", "family", "class_roles"}
+    assert [name for name in {*keys, *get_args(Layout)} - filled_by_the_loader if f"`{name}`" not in MANUAL] == []
 
 
 @pytest.mark.parametrize(
