@@ -20,7 +20,7 @@ _PACKAGE = Path(__file__).parents[2]
 # The wheel holds the tables inside the package, and a checkout beside it.
 TABLE_FOLDER = _PACKAGE / "model_maps" if (_PACKAGE / "model_maps").is_dir() else _PACKAGE.parent / "model_maps"
 _DROP = "$drop"
-_CLASS_KEYS = {"hf": "architectures", "trtllm": "architecture"}
+_CLASS_KEYS = {"hf": HF_CLASS_KEYS, "trtllm": ("architecture",)}
 Table = dict[str, Any]
 
 
@@ -56,15 +56,13 @@ class _Library:
     def _doubtful_targets(self, parent: Table, merged: Table) -> set[str]:
         """Another Hugging Face class may compute anything, unless its first table vouches for the same targets."""
         before, after = (_section(it, "hf", "config") for it in (parent, merged))
-        if not after or all(before.get(key) == after.get(key) for key in HF_CLASS_KEYS):
+        if not after or _class_name(before, "hf") == _class_name(after, "hf"):
             return set()
-        doubtful = {"trtllm", "nemo"}
         first = self.classes.get(("hf", _class_name(after, "hf")))
-        if first and first.hf and first.hf.config["model_type"] == after.get("model_type"):
-            engine = _class_name(_section(merged, "trtllm", "config"), "trtllm")
-            if first.trtllm and _class_name(first.trtllm.config, "trtllm") == engine:
-                doubtful.remove("trtllm")
-        return doubtful
+        engine = _class_name(_section(merged, "trtllm", "config"), "trtllm")
+        if first and first.trtllm and _class_name(first.trtllm.config, "trtllm") == engine:
+            return {"nemo"}  # which `_with_classes` gives back if that table has it
+        return {"trtllm", "nemo"}
 
     def _with_classes(self, architecture: Architecture) -> Architecture:
         """What a class computes is settled by the first table that names it. A later `when` cannot add to that."""
@@ -96,8 +94,8 @@ class _Library:
         return architecture
 
 
-def _class_name(config: Any, format: str) -> str:
-    return str(as_list(config.get(_CLASS_KEYS[format]))[:1]) if isinstance(config, dict) else ""
+def _class_name(config: Table, format: str) -> str:
+    return str([as_list(config.get(key))[:1] for key in _CLASS_KEYS[format]])
 
 
 def _section(entry: Table, format: str, key: str) -> Table:
