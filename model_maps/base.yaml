@@ -1,7 +1,7 @@
 # What decoders have in common. Every family extends this and states only what differs; see docs/model-maps.md.
 # In a name, * is `weight` or `bias`. Roles that share a name are fused in one tensor.
 decoder:
-  when: {stack: causal}
+  when: {stack: causal, mixer: attention}
 
   roles:
     embedding:
@@ -21,6 +21,9 @@ decoder:
       {shape: [q_size, hidden], block: attention, split: rows, bias: qkv_bias, site: qkv,
        mcore: self_attention.linear_qkv.*, legacy: self_attention.query_key_value.*,
        hf: self_attn.q_proj.*, trtllm: attention.qkv.*}
+    attn.gate:
+      {shape: [q_size, hidden], block: attention, split: rows, bias: qkv_bias, site: qkv, when: {output_gate: true},
+       mcore: self_attention.linear_qkv.*, hf: self_attn.q_proj.*}
     attn.k:
       {shape: [kv_size, hidden], block: attention, split: kv_heads, bias: qkv_bias, site: qkv,
        mcore: self_attention.linear_qkv.*, legacy: self_attention.query_key_value.*,
@@ -57,7 +60,11 @@ decoder:
 
     # A name without {expert} stacks the experts along a first axis.
     moe.router:
-      {shape: [experts, hidden], block: experts, mcore: mlp.router.*, hf: mlp.gate.*, trtllm: mlp.router.*}
+      {shape: [experts, hidden], block: experts, bias: router_bias,
+       mcore: mlp.router.*, hf: mlp.gate.*, trtllm: mlp.router.*}
+    moe.choice_bias:
+      {shape: [experts], block: experts, when: {choice_bias: true}, keeps_float32: true,
+       mcore: mlp.router.expert_bias, hf: mlp.gate.e_score_correction_bias}
     moe.gate:
       {shape: [ffn, hidden], at: expert, block: experts, split: rows, bias: mlp_bias, site: fc,
        mcore: "mlp.experts.{expert}.linear_fc1.*",
@@ -70,6 +77,18 @@ decoder:
       {shape: [hidden, ffn], at: expert, block: experts, split: columns, bias: mlp_bias, site: proj,
        mcore: "mlp.experts.{expert}.linear_fc2.*",
        hf: ["mlp.experts.{expert}.down_proj.*", mlp.experts.down_proj], trtllm: mlp.proj.*}
+    shared.gate:
+      {shape: [shared_ffn, hidden], block: experts, split: rows, bias: mlp_bias, site: shared_fc,
+       mcore: mlp.shared_experts.linear_fc1.*, hf: mlp.shared_experts.gate_proj.*}
+    shared.up:
+      {shape: [shared_ffn, hidden], block: experts, split: rows, bias: mlp_bias, site: shared_fc, when: {gated: true},
+       mcore: mlp.shared_experts.linear_fc1.*, hf: mlp.shared_experts.up_proj.*}
+    shared.down:
+      {shape: [hidden, shared_ffn], block: experts, split: columns, bias: mlp_bias, site: shared_proj,
+       mcore: mlp.shared_experts.linear_fc2.*, hf: mlp.shared_experts.down_proj.*}
+    shared.switch:
+      {shape: [1, hidden], block: experts, when: {shared_gate: true},
+       mcore: mlp.shared_experts.gate_weight, hf: mlp.shared_expert_gate.*}
 
     final_norm:
       {shape: [hidden], at: end, norm: true, bias: norm_bias,
@@ -79,8 +98,15 @@ decoder:
       {shape: [vocab, hidden], at: end, split: vocabulary, bias: head_bias,
        mcore: output_layer.*, legacy: language_model.output_layer.*, hf: lm_head.*, trtllm: lm_head.*}
 
+    # A prediction (MTP) module has these around its layers. It is kept where `hf` has a `predictor_layer`.
+    predictor.embedding_norm: {shape: [hidden], at: predictor_start, norm: true, mcore: enorm.*, hf: enorm.*}
+    predictor.hidden_norm: {shape: [hidden], at: predictor_start, norm: true, mcore: hnorm.*, hf: hnorm.*}
+    predictor.mix: {shape: [hidden, 2*hidden], at: predictor_start, mcore: eh_proj.*, hf: eh_proj.*}
+    predictor.norm: {shape: [hidden], at: predictor_end, norm: true, mcore: final_layernorm.*, hf: final_layernorm.*}
+
   mcore:
     layer: decoder.layers.{layer}.
+    predictor_layer: mtp.layers.{index}.
     layouts: {self_attention.linear_qkv.*: by_kv_head}
     ignore:
       "*rotary_pos_emb.inv_freq": recomputed from the config, since the stored copy is rounded

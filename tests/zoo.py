@@ -26,6 +26,26 @@ _GEMMA = SIZES | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 
 _QWEN3_MOE = SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
 _WINDOWS = {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}
 _GRANITE = {"attention_multiplier": 0.5, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
+_YARN = _ORIGINAL | {"rope_type": "yarn", "factor": 4.0}
+_QWEN2_MOE = _QWEN3_MOE | {"shared_expert_intermediate_size": 48}
+_SIGMOID_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2}
+_SIGMOID_EXPERTS |= {"moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
+_AFTER_A_DENSE_LAYER = {"first_k_dense_replace": 1, "n_shared_experts": 2}
+_GLM4_MOE = {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}
+_DEEPSEEK = SIZES | _SIGMOID_EXPERTS | _AFTER_A_DENSE_LAYER | {"num_key_value_heads": 4}
+_DEEPSEEK |= {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+_GPT_OSS = {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}
+_NEMOTRON_H = SIZES | {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 12, "ssm_state_size": 8, "n_groups": 2}
+_LATENT_EXPERTS = _SIGMOID_EXPERTS | {"moe_shared_expert_intermediate_size": 48, "moe_latent_size": 16}
+_DELTA_RULE = {"head_dim": 16, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+_DELTA_RULE |= {
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 12,
+}
+_LLAMA4 = {"head_dim": 16, "intermediate_size": 32, "intermediate_size_mlp": 128, "num_local_experts": 4}
+_LLAMA4 |= {"interleave_moe_layer_step": 2, "no_rope_layer_interval": 3, "attention_chunk_size": 16, "floor_scale": 8}
 
 # By name, the model_type and the config. A table's own model has the table's name.
 WITH_ENGINE = {
@@ -34,7 +54,7 @@ WITH_ENGINE = {
     "llama with biases": ("llama", SIZES | {"attention_bias": True, "mlp_bias": True}),
     "llama pruned in width": ("llama", SIZES | {"head_dim": 12}),
     "llama scaled linearly": ("llama", SIZES | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
-    "llama with yarn": ("llama", SIZES | {"rope_scaling": _ORIGINAL | {"rope_type": "yarn", "factor": 4.0}}),
+    "llama with yarn": ("llama", SIZES | {"rope_scaling": _YARN}),
     "mistral": ("mistral", SIZES | {"head_dim": 32, "sliding_window": 8}),
     "long_window": ("mistral", SIZES | {"sliding_window": 4096, "max_position_embeddings": 32768}),
     "ministral": ("ministral", SIZES | _WINDOWS | {"head_dim": 16}),
@@ -63,6 +83,18 @@ HF_ONLY = {
     "granite": ("granite", SIZES | _GRANITE),
     "seed_oss with an output bias": ("seed_oss", SIZES | {"attention_bias": False, "attention_out_bias": True}),
     "qwen3_moe with a dense layer": ("qwen3_moe", _QWEN3_MOE | {"mlp_only_layers": [1]}),
+    "qwen2_moe": ("qwen2_moe", _QWEN2_MOE),
+    "olmoe": ("olmoe", SIZES | {"num_experts": 4, "num_experts_per_tok": 2}),
+    "glm4_moe": ("glm4_moe", SIZES | _SIGMOID_EXPERTS | _AFTER_A_DENSE_LAYER | _GLM4_MOE),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK | {"rope_scaling": _YARN | {"mscale": 0.9, "mscale_all_dim": 0.6}}),
+    "deepseek_v3 with no query rank": ("deepseek_v3", _DEEPSEEK | {"q_lora_rank": None}),
+    "gpt_oss": ("gpt_oss", SIZES | _GPT_OSS | {"rope_scaling": _YARN | {"truncate": False}}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON_H | {"hybrid_override_pattern": "M*-"}),
+    "nemotron_h with experts": ("nemotron_h", _NEMOTRON_H | _LATENT_EXPERTS | {"hybrid_override_pattern": "ME*"}),
+    "qwen3_next": ("qwen3_next", _QWEN2_MOE | _DELTA_RULE),
+    "qwen3_5": ("qwen3_5_text", SIZES | _DELTA_RULE),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN2_MOE | _DELTA_RULE),
+    "llama4": ("llama4_text", SIZES | _LLAMA4),
 }
 MODELS = WITH_ENGINE | HF_ONLY
 
@@ -74,7 +106,8 @@ def random_model(name, seed=0, **changes):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
-        for parameter in model.parameters():
+        choice_biases = [buffer for key, buffer in model.named_buffers() if key.endswith("correction_bias")]
+        for parameter in (*model.parameters(), *choice_biases):
             noise = torch.randn_like(parameter)
             parameter.copy_(parameter + 0.25 * noise if parameter.ndim == 1 else 0.12 * noise)
     return model

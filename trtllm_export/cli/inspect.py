@@ -2,12 +2,13 @@ import dataclasses
 import json
 import shutil
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from trtllm_export.base.errors import format_bytes
+from trtllm_export.base.errors import format_bytes, listing
 from trtllm_export.cli import common
 from trtllm_export.model.differences import in_words
 from trtllm_export.model.flattening import ByLayer
@@ -26,10 +27,13 @@ _SIZES = {
     "ffn": "MLP {}",
     "experts": "{} experts",
     "top_k": "{} active",
+    "shared_ffn": "shared expert {}",
+    "predictors": "prediction modules {}",
     "vocab": "vocabulary {}",
     "context": "context {}",
     "window": "window {}",
 }
+_HYBRID_LETTERS = {"mamba": "M", "attention": "*", "mlp": "-", "experts": "E"}  # as Megatron spells them
 _LABEL = 13
 
 
@@ -57,12 +61,18 @@ def _rows(report: "Inspection") -> Iterator[tuple[str, str]]:
     kind = f"{report.model_type} ({report.family} family)" if report.family else report.model_type
     if adapter := report.adapter:
         kind = f"LoRA adapter of rank {adapter['rank']} and alpha {adapter['alpha']:g} for {kind}"
-    yield "Model", kind + (f", {report.parameters:,} parameters" if report.parameters else "")
+    if report.parameters:
+        kind += f", {report.parameters:,} parameters"
+    if report.active_parameters not in (None, report.parameters):
+        kind += f", of which {report.active_parameters:,} are active"
+    yield "Model", kind
     if report.encoder_spec:
         yield "Encoder", _sizes(report.encoder_spec)
     yield "Decoder" if report.encoder_spec else "Sizes", _sizes(report.spec, has_vocabulary=not adapter)
     if "norm" in report.spec:
         yield "Layers", _mathematics(report.spec)
+        if pattern := _pattern(report.spec):
+            yield "Pattern", pattern
     stored = ", ".join(f"{format_bytes(size)} of {dtype}" for dtype, size in report.stored_bytes.items())
     yield "Weights", f"{stored}; exported as {report.dtype}" if stored else report.dtype
     if report.quantization:
@@ -92,14 +102,35 @@ def _shown(value: Any) -> str:
 
 def _sizes(spec: dict[str, Any], has_vocabulary: bool = True) -> str:
     shown = (name for name in _SIZES if spec.get(name) and (has_vocabulary or name != "vocab"))
-    return ", ".join(_SIZES[name].format(_shown(spec[name])) for name in shown)
+    return ", ".join(
+        _SIZES[name].format(_distinct(spec[name]) if name != "window" else _shown(spec[name])) for name in shown
+    )
+
+
+def _distinct(size: int | list[int | None]) -> str:
+    return listing(map(_shown, dict.fromkeys(filter(None, size)))) if isinstance(size, list) else _shown(size)
+
+
+def _pattern(spec: dict[str, Any]) -> str | None:
+    """A letter for each layer, and what the letters stand for. None if they are all Llama's kind, or Mixtral's."""
+    parts = (
+        spec[name] if isinstance(spec[name], list) else [spec[name]] * spec["layers"]
+        for name in ("mixer", "feed_forward")
+    )
+    kinds = [" and ".join(filter(None, pair)).replace("_", " ") or "nothing" for pair in zip(*parts, strict=True)]
+    counts, free = Counter(kinds), iter("ABCDFGHIJKLNOPQRSTUVWXYZ")
+    if len(counts) == 1 and spec["mixer"] == "attention":
+        return None
+    letters = {kind: _HYBRID_LETTERS.get(kind) or next(free) for kind in counts}
+    legend = ", ".join(f"{letters[kind]}: {kind} ({count})" for kind, count in counts.items())
+    return f"{''.join(letters[kind] for kind in kinds)}; {legend}"
 
 
 def _mathematics(spec: dict[str, Any]) -> str:
     words = ["RMSNorm" if spec["norm"] == "rms" else "LayerNorm"]
     words.append(f"gated {_shown(spec['activation'])}" if spec["gated"] else _shown(spec["activation"]))
-    is_rope = spec["positions"] == "rope"
-    words.append(f"RoPE with base {_shown(spec['rope_base'])}" if is_rope else f"{spec['positions']} positions")
+    others = {"rope": f"RoPE with base {_shown(spec['rope_base'])}", "none": "no position embedding"}
+    words.append(others.get(spec["positions"], f"{spec['positions']} positions"))
     if spec["rope_scaling"]:
         words.append(_shown(spec["rope_scaling"]))
     return ", ".join([*words, "tied head" if spec["tied"] else "separate head"])

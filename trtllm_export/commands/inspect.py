@@ -18,6 +18,7 @@ from trtllm_export.model.spec import ModelSpec
 from trtllm_export.model.split_sizes import legal_tp_sizes, split_sizes
 from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.matching import TARGETS, require_expressible
+from trtllm_export.model.tables.slots import Slot
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
 from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.targets.nemo import require_nemo_form
@@ -25,6 +26,9 @@ from trtllm_export.targets.splitting import Split
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+_PARAMETERS = ("weight", "bias")
 
 
 @dataclass
@@ -37,7 +41,8 @@ class Inspection:
     spec: dict[str, Any]
     family: str | None = None
     encoder_spec: dict[str, Any] | None = None
-    parameters: int | None = None
+    parameters: int | None = None  # without those of prediction modules
+    active_parameters: int | None = None  # that one token uses
     stored_bytes: dict[str, int] = field(default_factory=dict)  # by dtype
     tokenizer: dict[str, Any] | None = None
     adapter: dict[str, Any] | None = None
@@ -101,25 +106,33 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
 
 def _add_sizes(report: Inspection, checkpoint: Checkpoint) -> None:
     stacks, spec, itemsize = list(checkpoint.stacks.values()), checkpoint.spec, DTYPES[checkpoint.dtype].size
-    tied = spec.vocab * spec.hidden if spec.tied else 0
-    report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - tied
+    report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - _tied_values(spec)
+    report.active_parameters = sum(_values_per_rank(stack, 1, active=True) for stack in stacks) - _tied_values(spec)
     for tp in legal_tp_sizes(split_sizes(*(stack.spec for stack in stacks))):
         report.bytes_per_rank[tp] = itemsize * sum(_values_per_rank(stack, tp) for stack in stacks)
-    report.kv_bytes_per_token = 2 * itemsize * sum(layer.mixer.kv_size for layer in spec.layer_specs if layer.mixer)
+    layers = (facts_at(spec, layer) for layer in range(spec.layers))
+    report.kv_bytes_per_token = itemsize * sum(2 * facts["kv_size"] + facts["cached_size"] for facts in layers)
 
 
-def _values_per_rank(stack: Stack, tp: int) -> int:
-    """The first layer of each kind, and its first expert, stand for the rest."""
-    target, layer_specs = stack.architecture.trtllm, stack.spec.layer_specs
+def _tied_values(spec: ModelSpec) -> int:
+    return spec.vocab * spec.hidden if spec.tied else 0
+
+
+def _values_per_rank(stack: Stack, tp: int, active: bool = False) -> int:
+    """Without the prediction modules. The first layer of each kind, and its first expert, stand for the rest."""
+    spec, target, roles = stack.spec, stack.architecture.trtllm, stack.architecture.roles
     split = Split(tp, parallel_embedding=bool(target and target.always_parallel_embedding))
-    copies: dict[int | None, int] = {layer_specs.index(kind): count for kind, count in Counter(layer_specs).items()}
-    copies[None] = 1
+    copies: dict[int | None, int] = {
+        spec.layer_specs.index(kind): count for kind, count in Counter(spec.layer_specs).items()
+    }
     total = 0
-    for slot, view in stack.views.items():
-        if slot.layer in copies and not slot.expert:
-            facts = facts_at(stack.spec, slot.layer)
-            shard = split.shard(view, stack.architecture.roles[slot.role], slot, 0, facts["kv_heads"])
-            total += shard.height * shard.width * copies[slot.layer] * (1 if slot.expert is None else facts["experts"])
+    for layer, count in (copies | {None: 1}).items():
+        facts = facts_at(spec, layer)
+        for slot in (Slot(role, name, layer, expert) for role in roles for name in _PARAMETERS for expert in (None, 0)):
+            if view := stack.views.get(slot):
+                shard = split.shard(view, roles[slot.role], slot, 0, facts["kv_heads"])
+                experts = 1 if slot.expert is None else facts["top_k" if active else "experts"]
+                total += shard.height * shard.width * count * experts
     return total
 
 

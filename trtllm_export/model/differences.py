@@ -6,15 +6,17 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from trtllm_export.model.facts import NEMO_FIELDS, SETTINGS, with_settings
+from trtllm_export.model.facts import OF_PREDICTORS, SETTINGS, with_settings
 from trtllm_export.model.flattening import ByLayer, by_layer, in_layers
+from trtllm_export.model.nemo_names import NEMO_FIELDS
 from trtllm_export.model.spec import ModelSpec
 
 _MOST_SHOWN = 8  # of a list of values
 
 
 def differing_settings(a: ModelSpec, b: ModelSpec) -> list[str]:
-    return [name for name in SETTINGS if not is_same(a.facts[name], b.facts[name])]
+    """Those that bear on the logits."""
+    return [name for name in SETTINGS if name not in OF_PREDICTORS and not is_same(a.facts[name], b.facts[name])]
 
 
 def is_same(a: Any, b: Any) -> bool:

@@ -22,7 +22,8 @@ from trtllm_export.model.flattening import (
     layer_facts,
     properties_of,
 )
-from trtllm_export.model.spec import Attention, Experts, Layer, ModelSpec, Size
+from trtllm_export.model.nemo_names import NEMO_FIELDS
+from trtllm_export.model.spec import Attention, DeltaRule, Experts, Layer, Mamba, ModelSpec, Size
 from trtllm_export.storage.documents import typed
 
 
@@ -37,13 +38,13 @@ _FIELDS = {name: field for struct in _STRUCTS for name, field in fields_of(struc
 # The value of such a setting is the tag of the block that it holds.
 _HOLDERS = {name for name, field in _FIELDS.items() if any(it in BLOCKS.values() for it in _parts_of(field.type))}
 SETTINGS = ("layers", *_FIELDS)
-FACTS = {*SETTINGS, *(name for struct in _STRUCTS for name in properties_of(struct))}
+FACTS = {*SETTINGS, *(flat_name(struct, name) for struct in _STRUCTS for name in properties_of(struct))}
 SIZES = {
     "layers",
-    "q_size",
-    "kv_size",
-    *(name for name, field in _FIELDS.items() if get_args(field.type)[:1] == (int,)),
-}
+    *(flat_name(kind, name) for kind in BLOCKS.values() for name in properties_of(kind)),
+    *(name for name, field in _FIELDS.items() if int in _parts_of(field.type)),
+} - {"predictor_layers"}
+OF_PREDICTORS = ("predictors", "predictor_layers")
 
 
 def title(setting: str) -> str:
@@ -62,7 +63,7 @@ def check_setting(name: str, value: Any) -> None:
 
 def facts_at(spec: ModelSpec, layer: int | None) -> Facts:
     """As one layer has them. None stands for the weights outside the layers."""
-    return spec.facts if layer is None else spec.facts | absent_facts() | layer_facts(spec.layer_specs[layer])
+    return spec.facts if layer is None else spec.facts | absent_facts() | layer_facts(spec.layer_spec(layer))
 
 
 def settings_of(spec: ModelSpec) -> Facts:
@@ -107,6 +108,8 @@ def _build_layer(given: Facts, what: object) -> Layer:
     settings = plain | given
     if settings.get("score_scalar") == settings["head_size"]:
         settings["score_scalar"] = None
+    if settings.get("groups", 1) == settings.get("top_groups", 1):  # to keep every group is to have none
+        settings |= {"groups": 1, "top_groups": 1, "group_best": 2}
     layer: Layer = _checked(_nested(Layer, settings), Layer, what)
     if isinstance(attention := layer.mixer, Attention) and attention.heads % attention.kv_heads:
         raise _clash(what, "kv_heads", attention.kv_heads, "heads", attention.heads)
@@ -114,6 +117,14 @@ def _build_layer(given: Facts, what: object) -> Layer:
         limits.check_limit(what, experts.experts, limits.EXPERTS, "experts")
         if experts.top_k > experts.experts:
             raise _clash(what, "top_k", experts.top_k, "experts", experts.experts)
+        if experts.experts % experts.groups:
+            raise _clash(what, "groups", experts.groups, "experts", experts.experts)
+        if experts.top_groups > experts.groups:
+            raise _clash(what, "top_groups", experts.top_groups, "groups", experts.groups)
+    if isinstance(mamba := layer.mixer, Mamba) and mamba.heads % mamba.groups:
+        raise _clash(what, "mamba_groups", mamba.groups, "mamba_heads", mamba.heads)
+    if isinstance(delta := layer.mixer, DeltaRule) and delta.value_heads % delta.key_heads:
+        raise _clash(what, "delta_key_heads", delta.key_heads, "delta_value_heads", delta.value_heads)
     return layer
 
 
@@ -134,32 +145,3 @@ def _nested(struct: type[Struct], settings: Facts) -> Facts:
 def _clash(what: object, name: str, value: int, other: str, other_value: int) -> ExportError:
     clash = f"{NEMO_FIELDS[name]} is {value}, which does not go with {NEMO_FIELDS[other]} {other_value}."
     return ExportError(f"{what} contradicts itself", f"{clash} Mend the config, or use --set.")
-
-
-# What NeMo calls each fact, for messages. Facts that are absent here have no single counterpart.
-NEMO_FIELDS = {
-    "layers": "num_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_query_groups",
-    "head_size": "kv_channels",
-    "ffn": "ffn_hidden_size",
-    "q_size": "num_attention_heads * kv_channels",
-    "kv_size": "num_query_groups * kv_channels",
-    "norm": "normalization",
-    "norm_eps": "layernorm_epsilon",
-    "qk_norm": "qk_layernorm",
-    "positions": "position_embedding_type",
-    "rope_base": "rotary_base",
-    "rope_share": "rotary_percent",
-    "rope_interleaved": "rotary_interleaved",
-    "window": "window_size",
-    "scaled_embedding": "apply_embedding_scaling",
-    "score_scalar": "softmax_scale",
-    "score_cap": "attn_logit_softcapping",
-    "logit_cap": "final_logit_softcapping",
-    "feed_forward": "moe_layer_freq",
-    "experts": "num_moe_experts",
-    "top_k": "moe_router_topk",
-    "renormalised": "moe_router_pre_softmax",
-}

@@ -71,7 +71,7 @@ def absent_facts() -> Facts:
     """What a layer has in the place of the blocks that it lacks: the plain values, and sizes of zero."""
     facts: Facts = {}
     for kind in kinds_of(Block).values():
-        facts |= dict.fromkeys(properties_of(kind), 0)
+        facts |= {flat_name(kind, name): 0 for name in properties_of(kind)}
         facts |= {name: 0 if field.required else field.default for name, field in fields_of(kind).items()}
     return facts
 

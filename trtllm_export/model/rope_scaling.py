@@ -46,10 +46,24 @@ def kind_of(section: dict[str, Any]) -> Any:
 
 
 def yarn_attention_factor(factor: float, mscale: float | None = None, mscale_all_dim: float | None = None) -> float:
-    """transformers and Megatron both heed the two scales only if both are given."""
+    """transformers heeds the two scales only if neither is zero."""
     if mscale and mscale_all_dim:
-        return _magnitude(factor, mscale) / _magnitude(factor, mscale_all_dim)
+        return mscale_ratio(factor, mscale, mscale_all_dim)
     return _magnitude(factor, 1.0)
+
+
+def mscale_ratio(factor: float, mscale: float, mscale_all_dim: float) -> float:
+    return _magnitude(factor, mscale) / _magnitude(factor, mscale_all_dim)
+
+
+def mscale_for(magnitude: float, factor: float) -> float:
+    """Rounded, so that the usual values come out whole."""
+    return round((magnitude - 1) / (0.1 * math.log(factor)), 10)
+
+
+def latent_score_scalar(head_size: int, factor: float, mscale_all_dim: float) -> float | None:
+    magnitude = _magnitude(factor, mscale_all_dim)
+    return None if magnitude == 1 else head_size / magnitude**4
 
 
 def _magnitude(factor: float, mscale: float) -> float:
@@ -89,7 +103,7 @@ def read_trtllm_scaling(section: dict[str, Any], context: int) -> RopeScaling | 
     if not isinstance(scaling, YarnScaling):
         return scaling
     mscale, all_dim = section.get("mscale", 1.0), section.get("mscale_all_dim", 0.0)
-    attention = _magnitude(scaling.factor, mscale) / _magnitude(scaling.factor, all_dim)
+    attention = mscale_ratio(scaling.factor, mscale, all_dim)
     return msgspec.structs.replace(scaling, attention_factor=attention, truncate=True)
 
 
@@ -110,8 +124,7 @@ def write_hf_scaling(scaling: RopeScaling) -> dict[str, Any]:
 def write_trtllm_scaling(scaling: LinearScaling | Llama3Scaling | YarnScaling) -> dict[str, Any]:
     section = {"type": scaling.__struct_config__.tag, **_shared_keys(scaling)}
     if isinstance(scaling, YarnScaling) and scaling.factor > 1:
-        mscale = (scaling.attention_factor - 1) / (0.1 * math.log(scaling.factor))
-        section |= {"mscale": round(mscale, 12), "mscale_all_dim": 0.0}
+        section |= {"mscale": mscale_for(scaling.attention_factor, scaling.factor), "mscale_all_dim": 0.0}
     return section
 
 

@@ -2,18 +2,29 @@
 
 import re
 from fnmatch import fnmatchcase
+from itertools import count, islice, takewhile
 
 from trtllm_export.base.dtypes import FLOATS
 from trtllm_export.base.errors import ExportError
-from trtllm_export.model.facts import NEMO_FIELDS
+from trtllm_export.model.nemo_names import NEMO_FIELDS
 from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.layouts import packed_shape, slot_shapes, unpack
-from trtllm_export.model.tables.slots import EMBEDDING, HEAD, Entry, Slot, entries
+from trtllm_export.model.tables.slots import (
+    EMBEDDING,
+    HEAD,
+    Entry,
+    Slot,
+    entries,
+    is_zero_centered,
+    predictor_prefix,
+    terms_of,
+)
 from trtllm_export.sources.source import Contents, Source
 from trtllm_export.storage.reshaping import as_matrix
 from trtllm_export.storage.tensors import StoredTensor
 
 _MOST_SHOWN = 6
+_MOST_PREDICTORS = 64
 _MOST_PROBLEMS = 10_000
 
 
@@ -34,6 +45,15 @@ class Binder:
                 return self.tensors[entry.name].matrix_shape[0]
         return None
 
+    def count_predictors(self, stack: Stack) -> int:
+        """Those that are stored and that the table has names for. Configs often claim ones that were dropped."""
+        naming, spec = stack.architecture.naming(self.format), stack.spec
+        if not (naming and naming.predictor_layer and stack.architecture.hf and stack.architecture.hf.predictor_layer):
+            return 0
+        prefixes = {".".join(name.split(".")[:3]) + "." for name in self.tensors}
+        modules = (predictor_prefix(naming, spec, index) for index in count(0, len(spec.predictor_layers)))
+        return len(list(takewhile(prefixes.__contains__, islice(modules, _MOST_PREDICTORS))))
+
     def bind(self, stack: Stack) -> None:
         for entry in entries(stack.architecture, stack.spec, self.format, stored=self.tensors):
             self.unused.pop(entry.name, None)
@@ -41,15 +61,24 @@ class Binder:
                 self._tie(stack, entry.name)
             elif entry.name in self.tensors:
                 self._bind_entry(entry, stack)
-            else:
+            elif not stack.architecture.roles[entry.slots[0].role].copy_of:
                 self._problems.append(f"{entry.name} is missing{self._reason_for(entry, stack)}.")
             if len(self._problems) > _MOST_PROBLEMS:
                 break
+        self._copy_into_predictors(stack)
         naming = stack.architecture.naming(self.format)
         for pattern, reason in naming.ignore.items() if naming else ():
             for name in [name for name in self.unused if fnmatchcase(name, pattern)]:
                 self.ignored[name] = reason
                 del self.unused[name]
+
+    def _copy_into_predictors(self, stack: Stack) -> None:
+        spec, each = stack.spec, len(stack.spec.predictor_layers)
+        for name, role in stack.architecture.roles.items():
+            if role.copy_of and (original := stack.views.get(Slot(role.copy_of))):
+                first = spec.layers + (each - 1 if role.at == "predictor_end" else 0)
+                for layer in range(first, spec.layers + spec.predictors * each, each):
+                    stack.views.setdefault(Slot(name, layer=layer), original)
 
     def _tie(self, stack: Stack, name: str) -> None:
         if EMBEDDING in stack.views:
@@ -66,7 +95,8 @@ class Binder:
             expected = (entry.facts["experts"], *expected)
         has_padding = roles[0].split in ("table", "vocabulary") and tensor.shape[:1] > expected[:1]
         if tensor.shape != expected and not (has_padding and tensor.shape[1:] == expected[1:]):
-            sizes = dict.fromkeys(self._fields_for(str(size), stack) for role in roles for size in role.shape)
+            terms = (term for role in roles for size in role.shape for term in terms_of(size) if not term.isdecimal())
+            sizes = dict.fromkeys(self._fields_for(term, stack) for term in terms)
             self._problems.append(
                 f"{entry.name} has shape {list(tensor.shape)}, but the config gives {list(expected)} "
                 f"(from {', '.join(sizes)})."
@@ -81,7 +111,7 @@ class Binder:
         as_matrix(tensor).strips  # noqa: B018 - refuses an index whose chunks do not tile the tensor
         views = unpack(entry, tensor, [shape[0] for shape in shapes], self.contents.kv_groups)
         for slot, role, view in zip(entry.slots, roles, views, strict=True):
-            if role.norm and self.contents.description.zero_centered and slot.parameter == "weight":
+            if self.contents.description.zero_centered and is_zero_centered(stack.architecture, self.format, slot):
                 view = view.compute(shift=1)
             if role.times_layer and entry.facts[role.times_layer]:
                 view = view.compute(scale=(slot.layer or 0) + 1)

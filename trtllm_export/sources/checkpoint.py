@@ -121,6 +121,9 @@ def _open(path: PathArg, scratch: Path | None, options: SourceOptions) -> Checkp
         )
     doubts = (doubt_about_window_order(it, checkpoint.spec, stored.source, overrides) for it in trained)
     checkpoint.faults = [*description.faults, *filter(None, doubts)]
+    for doubt in description.doubts:
+        if any((it.source.training_length(it.document) or 0) > doubt.length for it in trained):
+            checkpoint.faults.append(doubt.refusal)
     window_notes = [] if options.get("sliding_window") else description.window_notes
     checkpoint.notes = [*stored.notes, *window_notes, *description.notes, *checkpoint.notes]
     return checkpoint
@@ -162,10 +165,14 @@ def _bind(checkpoint: Checkpoint, stored: Stored, options: SourceOptions) -> Non
         spec = with_context(
             stack.spec, binder.height_of("positions", stack), options.get("context_length"), description
         )
-        stack.spec = replace(spec, vocab=vocab)
+        stack.spec = replace(spec, vocab=vocab, predictors=binder.count_predictors(stack))
         binder.bind(stack)
     binder.finish(stacks)
     checkpoint.weights.ignored |= binder.ignored
+    if any(name.startswith("mtp.") for name in binder.ignored):
+        description.notes.append(
+            f"The prediction (MTP) layers are dropped, since {checkpoint.model_type} has no place for them."
+        )
     if binder.spare_head and stored.source.tying_field not in (options.get("overrides") or ()):
         _check_tied(checkpoint, binder.spare_head)
 

@@ -20,6 +20,13 @@ from trtllm_export.storage.tensors import StoredTensor, Weights
 Document = dict[str, Any]
 
 
+class Doubt(NamedTuple):
+    """A question that matters only if the model was trained on sequences longer than `length`."""
+
+    length: int
+    refusal: ExportError
+
+
 @dataclass
 class Description:
     """What a config says. The vocabulary, and a learned table's length, are settled later from the tensors."""
@@ -33,6 +40,7 @@ class Description:
     architecture: Architecture | None = None  # where the config names it
     zero_centered: bool = False
     assumes_window_order: bool = False  # Gemma 2's, on which NeMo and Google differ
+    doubts: list[Doubt] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     window_notes: list[str] = field(default_factory=list)  # notes that --sliding-window settles

@@ -34,7 +34,7 @@ def plan_hf(plan: Plan, model: Model, quantizer: Quantizer) -> None:
     tensors: dict[str, PlannedTensor] = {}
     wanted = unsplit_entries(stack, "hf")
     for (entry, *_), tensor in planned_tensors(
-        stack, wanted, plan.dtype, quantizer, zero_centered=target.zero_centered, float32=target.float32
+        stack, wanted, plan.dtype, quantizer, format="hf", zero_centered=target.zero_centered, float32=target.float32
     ):
         tensors |= {entry.name: tensor} | quantizer.hf_scales(entry, stack)
     _shard(plan, tensors)

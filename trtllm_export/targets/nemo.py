@@ -40,7 +40,9 @@ def plan_nemo(plan: Plan, model: Model, quantizer: Quantizer) -> None:
     # Norms keep the source's convention, so that no weight is rounded on the way.
     zero_centered = stack.views[Slot("final_norm")].parts[0].arithmetic.shift == 1
     plan.documents[CONFIG_NAME] = _config(stack.spec, zero_centered) | {"precision": _PRECISIONS[plan.dtype]}
-    every = planned_tensors(stack, unsplit_entries(stack, "mcore"), plan.dtype, quantizer, zero_centered=zero_centered)
+    every = planned_tensors(
+        stack, unsplit_entries(stack, "mcore"), plan.dtype, quantizer, format="mcore", zero_centered=zero_centered
+    )
     tensors = {entry.name: tensor for (entry, *_), tensor in every}
     if stack.spec.experts:  # Transformer Engine fuses a norm only into a dense MLP
         tensors = {name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."): it for name, it in tensors.items()}

@@ -8,7 +8,7 @@ from trtllm_export.base.dtypes import FP8, FP8_MAX
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import TargetOptions
 from trtllm_export.base.version import __version__
-from trtllm_export.model.facts import NEMO_FIELDS
+from trtllm_export.model.nemo_names import NEMO_FIELDS
 from trtllm_export.model.split_sizes import weight_only_problem
 from trtllm_export.model.stacks import Model, Stack
 from trtllm_export.model.tables.slots import Entry, LinearKey, Slot, entries

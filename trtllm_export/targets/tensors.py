@@ -5,7 +5,7 @@ from itertools import groupby
 
 from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.layouts import pack, slot_shapes
-from trtllm_export.model.tables.slots import HEAD, Entry, Slot, entries
+from trtllm_export.model.tables.slots import HEAD, Entry, Slot, entries, is_zero_centered
 from trtllm_export.model.views import View, one_below_another
 from trtllm_export.targets.plan import PlannedTensor
 from trtllm_export.targets.quantization import Quantizer
@@ -23,6 +23,7 @@ def planned_tensors(
     dtype: str,
     quantizer: Quantizer,
     *,
+    format: str,
     zero_centered: bool,
     float32: Iterable[str] = (),
     shard: Shard = _whole,
@@ -33,7 +34,7 @@ def planned_tensors(
     def view_of(entry: Entry) -> View:
         views = []
         for slot in entry.slots:
-            is_stored_less_one = zero_centered and roles[slot.role].norm and slot.parameter == "weight"
+            is_stored_less_one = zero_centered and is_zero_centered(stack.architecture, format, slot)
             view = stack.views[slot].compute(shift=-1) if is_stored_less_one else stack.views[slot]
             views.append(shard(view, slot, entry))
         return quantizer.divide(pack(entry, views), entry, stack)
@@ -43,7 +44,9 @@ def planned_tensors(
         # A view is a matrix, so it has any further axes of the role as its width.
         inner = slot_shapes(entry, stack.architecture)[0][1:]
         shape = (views[0].height, *((views[0].width,) if len(inner) == 1 else inner))
-        own_dtype = "float32" if entry.slots[0].role in float32 else quantizer.dtype_of(entry, stack, dtype)
+        role = entry.slots[0].role
+        is_kept = roles[role].keeps_float32 and all(part.tensor.dtype == "float32" for part in views[0].parts)
+        own_dtype = "float32" if is_kept or role in float32 else quantizer.dtype_of(entry, stack, dtype)
         yield (
             group,
             PlannedTensor((len(group), *shape) if entry.stacked else shape, own_dtype, one_below_another(views)),

@@ -95,7 +95,14 @@ def _rank_tensors(
 
     tensors = {}
     for group, tensor in planned_tensors(
-        stack, held, dtype, quantizer, zero_centered=target.zero_centered, float32=target.float32, shard=shard
+        stack,
+        held,
+        dtype,
+        quantizer,
+        format="trtllm",
+        zero_centered=target.zero_centered,
+        float32=target.float32,
+        shard=shard,
     ):
         tensors[group[0].name] = tensor
         tensors |= quantizer.trtllm_scales(group, stack)

@@ -6,7 +6,7 @@ from trtllm_export.base.errors import listing
 from trtllm_export.model.facts import BLOCKS, FACTS, SIZES
 from trtllm_export.model.tables.config_values import DERIVED, is_reference, value_called
 from trtllm_export.model.tables.schema import HF_CLASS_KEYS, Architecture, Naming, Role, Target
-from trtllm_export.model.tables.slots import FORMATS, factors_of
+from trtllm_export.model.tables.slots import FORMATS, terms_of
 from trtllm_export.storage.documents import as_list
 
 
@@ -29,7 +29,7 @@ def _unknown_facts(names: set[str]) -> Iterator[str]:
 
 
 def _role_problems(name: str, role: Role) -> Iterator[str]:
-    sizes = {factor for size in role.shape for factor in factors_of(size) if not factor.isdecimal()}
+    sizes = {factor for size in role.shape for factor in terms_of(size) if not factor.isdecimal()}
     yield from _unknown_facts({*sizes, *role.when, *as_list(role.bias), *as_list(role.times_layer)})
     yield from (f"{size} is no size." for size in sorted(sizes & FACTS - SIZES))
     if not role.shape:

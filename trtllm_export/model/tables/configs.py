@@ -11,14 +11,11 @@ from trtllm_export.base.errors import ExportError
 from trtllm_export.model.facts import build_spec, check_setting
 from trtllm_export.model.flattening import Facts
 from trtllm_export.model.spec import ModelSpec, Size
-from trtllm_export.model.tables.config_values import (
-    DERIVED,
-    Inexpressible,
-    is_reference,
-    spread_over_layers,
-    value_called,
-)
+from trtllm_export.model.tables.config_values import DERIVED, is_reference, value_called
 from trtllm_export.model.tables.schema import Target
+from trtllm_export.model.tables.values.basics import ABSENT, Inexpressible
+from trtllm_export.model.tables.values.hybrids import COUNT_LAYERS
+from trtllm_export.model.tables.values.windows import spread_over_layers
 from trtllm_export.storage.documents import as_list
 
 _REQUIRED = ("layers", "hidden", "heads", "context")
@@ -40,7 +37,10 @@ def write_config(target: Target, spec: ModelSpec) -> dict[str, Any]:
     for key, template in target.harmless.items():
         with suppress(Inexpressible):
             config[key] = written(template)
-    return config | target.plain | {key: written(template) for key, template in target.config.items()}
+    config |= target.plain | {key: written(template) for key, template in target.config.items()}
+    absent = {key for key, value in config.items() if value is ABSENT}
+    defaults = {key: value for key, value in target.defaults.items() if key in absent}
+    return {key: value for key, value in config.items() if key not in absent} | defaults
 
 
 def read_config(target: Target, config: Mapping[str, Any], what: object, preferred: Facts | None = None) -> ModelSpec:
@@ -56,13 +56,17 @@ def read_config(target: Target, config: Mapping[str, Any], what: object, preferr
     for name, key, value in statements:
         if name not in DERIVED:
             _read(settings, name, key, value)
+    order = list(DERIVED)
+    derived = sorted((it for it in statements if it[0] in DERIVED), key=lambda it: order.index(it[0]))
+    for name, key, value in derived:
+        if name in COUNT_LAYERS:
+            _read(settings, name, key, value)
     for name in _REQUIRED:
         key = next((key for other, key, _ in statements if other == name), name)
         with _blaming(key):
             settings[name] = msgspec.convert(settings.get(name), Size, strict=False)
     limits.check_limit(what, settings["layers"], limits.LAYERS, "layers")
-    order = list(DERIVED)
-    for name, key, value in sorted((it for it in statements if it[0] in DERIVED), key=lambda it: order.index(it[0])):
+    for name, key, value in derived:
         _read(settings, name, key, value)
     try:
         return build_spec(spread_over_layers(settings), what)
@@ -75,11 +79,11 @@ def read_config(target: Target, config: Mapping[str, Any], what: object, preferr
 
 
 def _with_defaults(config: Mapping[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """transformers takes a null switch for off, and fills in a null list."""
+    """transformers takes a null switch for off, and fills in a null list or section."""
     stated = defaults | dict(config)
     for key, default in defaults.items():
-        if stated[key] is None and isinstance(default, bool | list):
-            stated[key] = default if isinstance(default, list) else False
+        if stated[key] is None and isinstance(default, bool | list | dict):
+            stated[key] = False if isinstance(default, bool) else default
     return stated
 
 

@@ -24,6 +24,10 @@ def row_groups(entry: Entry, heights: list[int], kv_groups: int) -> int:
     """Into how many slices each slot is cut, to lie in turn with the others' slices."""
     if "by_kv_head" in entry.layouts:
         return kv_groups
+    if "by_head" in entry.layouts:
+        return int(entry.facts["heads"])
+    if "by_key_head" in entry.layouts:
+        return int(entry.facts["delta_key_heads"])
     if "by_head_if_normed" in entry.layouts and entry.facts["qk_norm"] and heights[0] == heights[-1]:
         return int(heights[0] // entry.facts["head_size"])
     return 1

@@ -6,11 +6,13 @@ from contextlib import suppress
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.model.differences import describe_fact, differing_settings, with_tanh_gelu, without_idle_windows
 from trtllm_export.model.facts import facts_at
+from trtllm_export.model.flattening import absent_facts, layer_facts
 from trtllm_export.model.spec import ModelSpec
-from trtllm_export.model.tables.config_values import DERIVED, Inexpressible
+from trtllm_export.model.tables.config_values import DERIVED
 from trtllm_export.model.tables.configs import UnreadableKey, read_config, write_config
 from trtllm_export.model.tables.schema import HF_CLASS_KEYS, Architecture, Conditions, Role, Target
 from trtllm_export.model.tables.slots import has_role, unmet
+from trtllm_export.model.tables.values.basics import Inexpressible
 
 TARGETS = ("trtllm", "hf")
 _TOOLS = {"trtllm": "TensorRT-LLM", "hf": "Hugging Face", "nemo": "NeMo 1"}
@@ -30,7 +32,9 @@ def inexpressible(architecture: Architecture, format: str, spec: ModelSpec) -> l
     target = architecture.target(format)
     if target is None:
         return None
-    lost = dict.fromkeys([*unmet_by(spec, target.allows), *_lost_settings(target, format, spec)])
+    present = {name for layer in set(spec.layer_specs) for name in layer_facts(layer)}
+    demands = {name: value for name, value in target.allows.items() if name in present or name not in absent_facts()}
+    lost = dict.fromkeys([*unmet_by(spec, demands), *_lost_settings(target, format, spec)])
     return [
         *(describe_fact(spec, name) for name in lost),
         *lost_literals(architecture, format),
@@ -132,7 +136,8 @@ def require_expressible(architecture: Architecture, format: str, spec: ModelSpec
 
 
 def no_such_target(architecture: Architecture, format: str) -> str:
-    return f"The {architecture.name} table states no `{format}` form, so {_TOOLS[format]} is not known to compute it."
+    runner = "an engine" if format == "trtllm" else _TOOLS[format]
+    return f"The {architecture.name} table states no `{format}` form, so {runner} is not known to compute it."
 
 
 def refuse_target(architecture: Architecture, format: str, spec: ModelSpec, what: object, cause: str) -> ExportError:

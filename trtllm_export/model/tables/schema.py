@@ -9,22 +9,26 @@ from trtllm_export.model.tables.config_values import is_reference
 Names = str | list[str] | None  # a source may use any of them; a target gets the first
 Conditions = dict[str, Any]  # for each fact, its value or a list of the values allowed
 Split = Literal["rows", "columns", "kv_heads", "vocabulary", "table"]
-Site = Literal["qkv", "dense", "fc", "proj"]
-Layout = Literal["in_order", "reversed", "by_kv_head", "by_head_if_normed", "alternating", "transposed"]
+Layout = Literal[
+    "in_order", "reversed", "by_head", "by_kv_head", "by_key_head", "by_head_if_normed", "alternating", "transposed"
+]
 HF_CLASS_KEYS = ("architectures", "model_type")
 
 
 class Role(Struct, frozen=True, forbid_unknown_fields=True):
     """One weight of the model, with its bias, and its name in each format."""
 
-    shape: list[str | int]  # each a number, a fact, or a product such as 2*ffn
-    at: Literal["start", "layer", "expert", "end"] = "layer"
+    # Each size is a number, a fact, or a product such as 2*ffn; a|b is b unless a is set. A size of 0 leaves it out.
+    shape: list[str | int]
+    at: Literal["start", "layer", "expert", "end", "predictor_start", "predictor_end"] = "layer"
     block: str | list[str] | None = None  # the kinds of block that have it; None for every layer
     when: Conditions = {}
     bias: str | None = None  # the fact that gives it one
     split: Split | None = None  # None: every rank has a copy
-    site: Site | None = None  # linears of one site share their input, and so their FP8 scales
+    site: str | None = None  # linears of one site share their input, and so their FP8 scales
     norm: bool = False
+    keeps_float32: bool = False  # it steers routing or state, so it is not rounded if the source has it in float32
+    copy_of: str | None = None  # the role whose values it takes where a source lacks it
     times_layer: str | None = None  # the fact that has it multiplied by its layer's number
     mcore: Names = None
     legacy: Names = None
@@ -36,10 +40,13 @@ class Naming(Struct, frozen=True, forbid_unknown_fields=True):
     """How one format stores the roles."""
 
     layer: str  # the prefix of a layer's names
+    predictor_layer: str | None = None  # the same in a prediction module, where {index} counts from the first of them
     layouts: dict[str, Layout | list[Layout]] = {}  # by name; roles that share one are otherwise joined in order
     ignore: dict[str, str] = {}  # a pattern of names: why they are not needed
     optional_prefix: str = ""
+    other_prefix: str | None = None  # that some savers write in its place
     zero_centered: bool = False  # a norm stores its weight minus one
+    uncentered: list[str] = []  # the norms that do not, even so
 
 
 class Target(Naming, frozen=True, forbid_unknown_fields=True):
@@ -52,6 +59,7 @@ class Target(Naming, frozen=True, forbid_unknown_fields=True):
     allows: Conditions = {}  # what the class computes without being told
     defaults: dict[str, Any] = {}  # what the class assumes for an absent key
     aliases: dict[str, str] = {}  # hf: another spelling, and the key that it stands for
+    other_types: list[str] = []  # hf: further values of model_type that stand for this class
     pipeline: Literal["yes", "untested", "even", "no"] = "yes"  # trtllm
     always_parallel_embedding: bool = False  # trtllm
     float32: list[str] = []  # roles that stay in float32

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trtllm_export.model.spec import Experts
+from trtllm_export.model.spec import Attention, Experts
 from trtllm_export.runtime.interface import Probe, soft_cap
 from trtllm_export.runtime.reference.graph import QK_NORM_EPS
 from trtllm_export.runtime.reference.ranks import Linear, Norm, Stage, scaled_alike, welded
@@ -34,7 +34,7 @@ class ShardedAttention:
     def __init__(self, stage: Stage, name: str, layer: int, tables: list[Tensor] | None = None) -> None:
         graph, spec = stage.graph, stage.graph.spec
         mixer = spec.layer_specs[layer].mixer
-        assert mixer is not None
+        assert isinstance(mixer, Attention)
         self.spec, self.tables = mixer, tables
         self.heads, self.kv_heads = mixer.heads // graph.tp, -(-mixer.kv_heads // graph.tp)
         self.head_size, self.distinct_kv_heads = mixer.head_size, mixer.kv_heads

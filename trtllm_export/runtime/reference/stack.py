@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtllm_export.base.errors import ExportError
-from trtllm_export.model.spec import Rope
+from trtllm_export.model.spec import Attention, Rope
 from trtllm_export.runtime.deferred import Deferred, loaded
 from trtllm_export.runtime.errors import Unloadable
 from trtllm_export.runtime.interface import Advance, Probe, Sizes, lay_out_for_decoding, padded_left, soft_cap
@@ -62,7 +62,7 @@ class ReferenceStack:
     def frequencies(self, prompt_length: int) -> dict[Rope, Tensor]:
         tables = {}
         for index, layer in enumerate(self.spec.layer_specs):
-            if layer.mixer and (rope := layer.mixer.rope) and rope not in tables:
+            if isinstance(layer.mixer, Attention) and (rope := layer.mixer.rope) and rope not in tables:
                 table = rope_frequencies(rope, layer.mixer.head_size, prompt_length)
                 name = "rotary_inv_freq_local" if index in self.graph.local_layers else "rotary_inv_freq"
                 if name in self.files[0]:  # a stored table overrides the computed one

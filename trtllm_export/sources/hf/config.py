@@ -65,9 +65,14 @@ def _table_of(fields: Fields, tables: Sequence[Architecture]) -> tuple[Architect
     model_type = fields.get("model_type", str)
     if model_type == "mistral" and "layer_types" in fields.values:
         model_type = "ministral"  # as transformers' AutoConfig has it
-    known = {table.hf.config["model_type"]: (table, table.hf) for table in reversed(tables) if table.hf}
+    targets = [(table, table.hf) for table in reversed(tables) if table.hf]
+    known = {name: (table, hf) for table, hf in targets for name in (hf.config["model_type"], *hf.other_types)}
+    if model_type not in known and fields.values.get("vision_config"):
+        raise fields.unsupported(
+            "model_type", "It has a vision tower, in vision_config. Only text models can be exported."
+        )
     if model_type not in known:
-        raise fields.unsupported("model_type", f"There are tables for {listing(sorted(map(str, known)), 'and', 30)}.")
+        raise fields.unsupported("model_type", f"There are tables for {listing(sorted(map(str, known)), 'and', 50)}.")
     return known[model_type]
 
 

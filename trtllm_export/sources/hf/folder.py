@@ -79,6 +79,8 @@ def _under_table_names(
     outside = {entry.slots[0]: entry.name for entry in entries(architecture, spec, "hf", layers=())}
     # Some models are saved without the module that holds the head.
     prefix = architecture.hf.optional_prefix
+    if other := architecture.hf.other_prefix:
+        tensors = {re.sub(f"^{re.escape(other)}", prefix, name): tensor for name, tensor in tensors.items()}
     if not any(name.startswith(prefix) for name in tensors):
         tensors = {name if name in outside.values() else prefix + name: it for name, it in tensors.items()}
     # Of two tied tensors, a saver may keep either.

@@ -51,6 +51,8 @@ def _add_rope_sections(stated: Statements, fields: Fields, target: Target) -> No
         stated["rope_scaling"]["rope_scaling"] = _scaling(old)
     if _scaling(new) or "rope_parameters" in fields.overridden:
         stated["rope_scaling"][new.prefix[:-1]] = _scaling(new)
+    if "rope_scaling" in target.defaults and (old.values or new.values) and not any(stated["rope_scaling"].values()):
+        stated["rope_scaling"] = {"rope_scaling": {"rope_type": "default"}}  # where null would mean the class's own
 
 
 def _scaling(section: Fields) -> dict[str, Any] | None:

@@ -1,11 +1,12 @@
 """What the kinds of Megatron checkpoint do alike."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.megatron.expert_fields import Shapes
 from trtllm_export.sources.megatron.gated_rows import mend_adapter_rows, put_gates_first
 from trtllm_export.sources.megatron.shared_fields import WINDOW_ORDERS
 from trtllm_export.sources.megatron.weights import SavedWeights, bare_name, by_layer_and_expert
@@ -27,20 +28,20 @@ class MegatronSource(Source):
     def read_weights(self, fields: Fields) -> SavedWeights: ...
 
     @abstractmethod
-    def describe(self, fields: Fields, document: Document, names: Sequence[str]) -> Description:
-        """`names` are those of the tensors."""
+    def describe(self, fields: Fields, document: Document, shapes: Shapes) -> Description:
+        """`shapes` are those of the tensors."""
 
     def read_contents(self, fields: Fields, document: Document, tables: Sequence[Architecture]) -> Contents:
         self.refuse_other_models(fields, document)
         weights, saved_tp = self.read_weights(fields)
-        names = [bare_name(name) for name in weights.tensors]
-        description = self.describe(fields, document, names)
+        shapes = {bare_name(name): tensor.shape for name, tensor in weights.tensors.items()}
+        description = self.describe(fields, document, shapes)
         gated = any(spec.gated for spec in description.specs.values())
         if saved_tp > 1 and gated:
             put_gates_first(weights.tensors, saved_tp)
         tensors = by_layer_and_expert(weights)
         mend_adapter_rows(tensors, gated)
-        is_legacy = predates_mcore(names)
+        is_legacy = predates_mcore(shapes)
         # With megatron_legacy, each saved rank holds all its Q, then all its K, then all its V.
         by_rank = fields.get("megatron_legacy", bool, False) and is_legacy
         return Contents(
@@ -48,7 +49,7 @@ class MegatronSource(Source):
         )
 
 
-def predates_mcore(names: Sequence[str]) -> bool:
+def predates_mcore(names: Iterable[str]) -> bool:
     return any(name.startswith(("language_model.", "enc_dec_model.")) for name in names)
 
 

@@ -1,18 +1,19 @@
 """Megatron-Bridge: one iteration's folder, which holds its config beside its weights."""
 
 import re
-from collections.abc import Sequence
 
 from trtllm_export.base.options import PathArg
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes
 from trtllm_export.sources.megatron.base import MegatronSource, counts_steps
 from trtllm_export.sources.megatron.core_fields import describe_core
+from trtllm_export.sources.megatron.expert_fields import Shapes
 from trtllm_export.sources.megatron.weights import SavedWeights, read_distributed
 from trtllm_export.sources.source import AdapterConfig, Description, Document
 from trtllm_export.sources.tokenizers import Tokenizer
 from trtllm_export.sources.tokenizers.checkpoints import configured_generation, find_named_tokenizer
 from trtllm_export.sources.tokenizers.nemo_section import read_bridge_section
+from trtllm_export.storage.files import File
 
 
 class Bridge(MegatronSource):
@@ -22,14 +23,18 @@ class Bridge(MegatronSource):
     weight_names = r"\.metadata|metadata\.json|.*\.distcp"
     model_section = "model"
 
+    def read_document(self) -> tuple[File, Document]:
+        file, document = super().read_document()
+        return file, document | {"model": _flattened(Fields(document, file).section("model"))}
+
     def refuse_other_models(self, fields: Fields, document: Document) -> None:
         classes.refuse_other_models(fields, [fields.get("_target_", str, "")])
 
     def read_weights(self, fields: Fields) -> SavedWeights:
         return read_distributed(self.folder)
 
-    def describe(self, fields: Fields, document: Document, names: Sequence[str]) -> Description:
-        return describe_core(fields, [fields.get("_target_", str, "")])
+    def describe(self, fields: Fields, document: Document, shapes: Shapes) -> Description:
+        return describe_core(fields, [fields.get("_target_", str, "")], shapes)
 
     def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
         return find_named_tokenizer(read_bridge_section(document, self.folder), document, self.folder, override)
@@ -48,3 +53,11 @@ class Bridge(MegatronSource):
             return None
         lengths = [dataset.get(name, int, None) for name in ("seq_length", "sequence_length")]
         return next(filter(None, [*lengths, fields.section("model").get("seq_length", int, None)]), None)
+
+
+def _flattened(model: Fields) -> Document:
+    """From 0.8 on, most settings lie a level down, and the hub name in a section of its own."""
+    inner = {name: model.section(name).values for name in ("transformer", "extra_checkpoint_metadata")}
+    own = {name: value for name, value in model.values.items() if name not in inner}
+    hub_name = inner["extra_checkpoint_metadata"].get("hf_model_id")
+    return {**inner["transformer"], **own, **({"hf_model_id": hub_name} if hub_name else {})}

@@ -8,11 +8,7 @@ from trtllm_export.sources.fields import Fields
 
 _NVIDIA = ("nemo.collections.", "megatron.")
 _UNSUPPORTED = {
-    "Mamba": r"\.ssm\.|mamba|nemotron_?h(?!etero)",
-    "DeepSeek": "deepseek",
     "Hyena": "hyena",
-    "Llama 4": "llama4",
-    "GPT-OSS": "gpt_?oss",
     "multimodal": r"\.vlm\.|\.speechlm|\.avlm\.|\.diffusion\.|_vl\b|neva|llava|mllama",
     "BERT": r"\.bert\.",
     "NeMo 2 T5": r"\.t5[._]",
@@ -22,6 +18,8 @@ _GEMMA = re.compile(
     r"nemo\.collections\.llm\.gpt\.model\.gemma[23]?\.(Code)?Gemma[23]?(Model|Config(\d+B)?)"
     r"|megatron\.bridge\.models\.gemma\.gemma[23]?_provider\.(Code)?Gemma[23]?ModelProvider(\d+B)?"
 )
+_OF_ANY_FAMILY = ".BridgeGPTModelConfig"
+_NEMOTRON_H_ACTIVATION = "nemo.collections.llm.gpt.model.ssm.NemotronHConfigBase.<lambda>"
 _IMPORTER_DROPS = {
     "nemo.collections.llm.gpt.model.starcoder2": "the sliding window",
     "nemo.collections.llm.gpt.model.phi3mini": "the sliding window and any RoPE scaling",
@@ -47,9 +45,15 @@ def scales_embedding(names: Sequence[str], looks_like_gemma: bool) -> bool | Non
     """
     if names and _GEMMA.fullmatch(names[0]):
         return True
-    all_known = bool(names) and all(name.startswith(_NVIDIA) and "gemma" not in name.lower() for name in names)
+    is_vague = any("gemma" in name.lower() or name.endswith(_OF_ANY_FAMILY) for name in names)
+    all_known = bool(names) and all(name.startswith(_NVIDIA) for name in names) and not is_vague
     may_be_gemma = looks_like_gemma or any(map(_GEMMA.fullmatch, names))
     return None if may_be_gemma and not all_known else False
+
+
+def is_nemotron_h_activation(value: object) -> bool:
+    """NeMo 2 records a lambda, which in that one class is the squared ReLU."""
+    return isinstance(value, dict) and value.get("_target_") == _NEMOTRON_H_ACTIVATION
 
 
 def dropped_on_import(names: Sequence[str]) -> str | None:

@@ -9,6 +9,8 @@ from trtllm_export.model.flattening import Facts, by_layer
 from trtllm_export.model.spec import LinearScaling, Positive, Size
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes, shared_fields
+from trtllm_export.sources.megatron.expert_fields import Shapes
+from trtllm_export.sources.megatron.mixer_fields import read_mixers
 from trtllm_export.sources.source import Description
 
 _ACTIVATIONS = {
@@ -16,23 +18,24 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "openai_gelu": "gelu_tanh",
     "fast_gelu": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
     "relu": "relu",
     "squared_relu": "relu2",
 }
 
 
-def describe_core(fields: Fields, class_names: Sequence[str]) -> Description:
+def describe_core(fields: Fields, class_names: Sequence[str], shapes: Shapes) -> Description:
     description = Description(
         {},
         precision=_precision(fields),
         stated_vocab=fields.get("vocab_size", Size, None),
         vocab_multiple=shared_fields.vocab_multiple(fields),
-        hints=" ".join(class_names).lower(),
+        hints=" ".join([*class_names, str(fields.get("hf_model_id", Any, ""))]).lower(),
     )
     bias, gated = fields.get("add_bias_linear", bool, True), fields.get("gated_linear_unit", bool, False)
     two_bases = isinstance(fields.values.get("rotary_base"), list)
     bases = fields.get("rotary_base", tuple[Positive, Positive] if two_bases else Positive, 10000.0)
-    settings = shared_fields.read_layers(fields, description, gated)
+    settings = shared_fields.read_layers(fields, description, gated, shapes)
     settings |= {
         "context": shared_fields.context_length(fields, description, "seq_length"),
         "activation": _activation(fields),
@@ -44,6 +47,7 @@ def describe_core(fields: Fields, class_names: Sequence[str]) -> Description:
         "rope_scaling": shared_fields.rope_scaling(fields, _llama3_factor(fields), description),
         "window": shared_fields.window(fields, description, settings["layers"]),
     }
+    settings |= read_mixers(fields, settings, shapes, description)
     if two_bases:
         settings |= _gemma3(fields, settings, *bases)
     elif "query_pre_attn_scalar" in fields.values:
@@ -71,6 +75,8 @@ def _precision(fields: Fields) -> str:
 
 def _activation(fields: Fields) -> str:
     name = _symbol(fields, "activation_func", "gelu")
+    if classes.is_nemotron_h_activation(fields.values.get("activation_func")):
+        return "relu2"
     if name not in _ACTIVATIONS:
         raise fields.unsupported("activation_func", f"Supported: {', '.join(_ACTIVATIONS)}.")
     fused = fields.get("bias_activation_fusion", bool, False)  # the fused kernel has only the tanh form
@@ -79,7 +85,9 @@ def _activation(fields: Fields) -> str:
 
 def _scales_embedding(fields: Fields, class_names: Sequence[str], settings: Facts, description: Description) -> bool:
     """NeMo 1's field for it may be given with --set. Only Gemma 2 and 3 have norms after attention and the MLP."""
-    has_gemmas_parts = description.zero_centered or (settings["gated"] and settings["activation"].startswith("gelu"))
+    has_gemmas_parts = (description.zero_centered and not settings["output_gate"]) or (
+        settings["gated"] and settings["activation"].startswith("gelu")
+    )
     by_class = classes.scales_embedding(class_names, settings["norm"] == "rms" and has_gemmas_parts)
     scaled = fields.get("apply_embedding_scaling", bool, settings.get("post_norms") or by_class)
     if scaled is None:

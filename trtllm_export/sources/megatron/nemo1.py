@@ -9,6 +9,7 @@ from trtllm_export.base.options import PathArg
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.base import MegatronSource, predates_mcore
+from trtllm_export.sources.megatron.expert_fields import Shapes
 from trtllm_export.sources.megatron.interpolation import resolve
 from trtllm_export.sources.megatron.nemo1_fields import describe_nemo1
 from trtllm_export.sources.megatron.rank_files import RANK_FOLDER
@@ -43,9 +44,9 @@ class Nemo1(MegatronSource):
             return read_distributed(folder.folder("weights") or folder)
         return read_ranks(self.folder, "model_weights.ckpt", fields)
 
-    def describe(self, fields: Fields, document: Document, names: Sequence[str]) -> Description:
-        is_t5 = any(name.startswith("enc_dec_model.") for name in names)
-        return describe_nemo1(fields, is_t5, is_mcore=not predates_mcore(names))
+    def describe(self, fields: Fields, document: Document, shapes: Shapes) -> Description:
+        is_t5 = any(name.startswith("enc_dec_model.") for name in shapes)
+        return describe_nemo1(fields, is_t5, is_mcore=not predates_mcore(shapes))
 
     def read_contents(self, fields: Fields, document: Document, tables: Sequence[Architecture]) -> Contents:
         contents = super().read_contents(fields, document, tables)

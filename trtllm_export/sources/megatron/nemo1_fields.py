@@ -54,7 +54,8 @@ def _layer_settings(fields: Fields, description: Description, is_mcore: bool) ->
     fused = fields.get("bias_activation_fusion", bool, fields.get("bias_gelu_fusion", bool, True))
     tanh = fields.get("openai_gelu", bool, False) or fused  # the fused kernel has only that form
     bias = fields.get("bias", bool, True)
-    return shared_fields.read_layers(fields, description, gated, is_mcore) | {
+    fields.require_plain(plain_fields.IN_NEMO_1)
+    return shared_fields.read_layers(fields, description, gated, {}, is_mcore) | {
         "activation": "gelu_tanh" if activation == "gelu" and tanh else activation,
         "qkv_bias": fields.get("qkv_bias", bool, False) or bias,
         "out_bias": bias,
@@ -97,7 +98,7 @@ def _gpt(fields: Fields, description: Description, is_mcore: bool) -> ModelSpec:
 def _check_customization(fields: Fields, custom: Fields, description: Description) -> None:
     """NeMo lays this section over Megatron-Core's config, so a field there overrules the one that we have read."""
     custom.asked.update(_OF_ONE_FAMILY)
-    custom.require_plain(plain_fields.ALWAYS)
+    custom.require_plain(plain_fields.ALWAYS | plain_fields.IN_NEMO_1)
     for name in custom.values.keys() - custom.asked:
         if name in (*fields.asked, *_CORE_NAMES) and custom.get(name, Any, None) != fields.values.get(name):
             raise custom.unsupported(name, "State it among the model's own fields, and remove it from this section.")

@@ -1,6 +1,5 @@
 """NeMo 2: a folder with context/ and weights/."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from trtllm_export.base.errors import ExportError
@@ -9,6 +8,7 @@ from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes
 from trtllm_export.sources.megatron.base import MegatronSource, counts_steps
 from trtllm_export.sources.megatron.core_fields import describe_core
+from trtllm_export.sources.megatron.expert_fields import Shapes
 from trtllm_export.sources.megatron.weights import SavedWeights, read_distributed
 from trtllm_export.sources.source import AdapterConfig, Description, Document
 from trtllm_export.sources.tokenizers import Tokenizer
@@ -43,8 +43,8 @@ class Nemo2(MegatronSource):
     def read_weights(self, fields: Fields) -> SavedWeights:
         return read_distributed(self.weight_folder)
 
-    def describe(self, fields: Fields, document: Document, names: Sequence[str]) -> Description:
-        return describe_core(fields, _class_names(fields, document))
+    def describe(self, fields: Fields, document: Document, shapes: Shapes) -> Description:
+        return describe_core(fields, _class_names(fields, document), shapes)
 
     def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
         return find_named_tokenizer(

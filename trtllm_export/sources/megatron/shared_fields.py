@@ -5,24 +5,34 @@ from typing import Any
 from trtllm_export.base import limits
 from trtllm_export.base.errors import ExportError
 from trtllm_export.model.flattening import Facts, by_layer
-from trtllm_export.model.rope_scaling import yarn_attention_factor
+from trtllm_export.model.rope_scaling import mscale_ratio, yarn_attention_factor
 from trtllm_export.model.spec import Count, LinearScaling, Llama3Scaling, Positive, RopeScaling, Size, YarnScaling
 from trtllm_export.model.tables.config_values import score_scalar_for
 from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.megatron import expert_fields
+from trtllm_export.sources.megatron.expert_fields import Shapes, layer_pattern
 from trtllm_export.sources.megatron.plain_fields import require_plain_fields
 from trtllm_export.sources.source import Description
 
 WINDOW_ORDERS = ("google", "nemo")  # Gemma 2's windows are on the even layers, or on the odd ones
 _NORMS = {"layernorm": "layer", "layernorm1p": "layer", "low_precision_layernorm": "layer", "rmsnorm": "rms"}
-_POSITIONS = {"learned_absolute": "learned", "rope": "rope", "yarn": "rope", "relative": "relative"}
+# For text alone, the three axes of mrope have the same position.
+_POSITIONS = {
+    "learned_absolute": "learned",
+    "rope": "rope",
+    "yarn": "rope",
+    "mrope": "rope",
+    "relative": "relative",
+    "none": "none",
+}
 
 
-def read_layers(fields: Fields, description: Description, gated: bool, is_mcore: bool = True) -> Facts:
+def read_layers(fields: Fields, description: Description, gated: bool, shapes: Shapes, is_mcore: bool = True) -> Facts:
     """Settings of the spec. What is not mathematics goes into `description`."""
     layers, hidden, heads = (fields.get(name, Size) for name in ("num_layers", "hidden_size", "num_attention_heads"))
     limits.check_limit(fields.what, layers, limits.LAYERS, "layers")
     has_experts = fields.get("num_moe_experts", Count, 0) > 1  # NeMo 1 writes 1 for a dense model
-    require_plain_fields(fields, layers, gated=gated, has_experts=has_experts, is_mcore=is_mcore)
+    require_plain_fields(fields, has_experts=has_experts, is_mcore=is_mcore)
     softmax_scale = fields.get("softmax_scale", Positive, None)
     settings = {
         "layers": layers,
@@ -43,35 +53,13 @@ def read_layers(fields: Fields, description: Description, gated: bool, is_mcore:
     description.zero_centered = fields.get("layernorm_zero_centered_gamma", bool, False) or (
         fields.get("normalization", str, "").lower() == "layernorm1p"
     )
-    fields.asked.update(["moe_ffn_hidden_size", "moe_router_topk", "moe_router_pre_softmax", "moe_layer_freq"])
-    return settings | (_experts(fields, settings, description) if has_experts else {})
-
-
-def _experts(fields: Fields, settings: Facts, description: Description) -> Facts:
-    pre_softmax = fields.get("moe_router_pre_softmax", bool, False)
-    if pre_softmax:
-        description.notes.append(
-            "moe_router_pre_softmax is true, which NeMo 2.0 to 2.3 wrongly wrote when importing Mixtral. If the model "
-            "was imported and not trained since, pass --set moe_router_pre_softmax=false."
-        )
-    pattern = _layer_pattern(fields, "moe_layer_freq", settings["layers"])
-    if isinstance(pattern, int):
-        pattern = [layer % pattern == 0 for layer in range(settings["layers"])]
-    return {
-        "feed_forward": by_layer("experts" if has_experts else "mlp" for has_experts in pattern or [True]),
-        "experts": fields.get("num_moe_experts", Size),
-        "experts.ffn": fields.get("moe_ffn_hidden_size", Size, settings["ffn"]),
-        "top_k": fields.get("moe_router_topk", Size, 2),
-        "renormalised": not pre_softmax,
-    }
-
-
-def _layer_pattern(fields: Fields, name: str, layers: int) -> int | list[int] | None:
-    """A period, or a flag for each layer."""
-    pattern: int | list[int] | None = fields.get(name, Count | list[Count], None)
-    if isinstance(pattern, list) and len(pattern) != layers:
-        raise fields.refusal(name, f"Expected a number, or one for each of the {layers} layers.")
-    return pattern or None
+    clamp, offset = (
+        fields.get("activation_func_clamp_value", Positive, None),
+        fields.get("glu_linear_offset", float, 0.0),
+    )
+    settings |= {"clamp": clamp, "up_offset": offset} if gated else {}
+    fields.asked.update(expert_fields.FIELDS)
+    return settings | (expert_fields.read_experts(fields, settings, shapes, description) if has_experts else {})
 
 
 def vocab_multiple(fields: Fields) -> int:
@@ -89,7 +77,7 @@ def context_length(fields: Fields, description: Description, *fallbacks: str) ->
 def window(fields: Fields, description: Description, layers: int) -> Any:
     """The window of every layer, or of each."""
     size = _window_size(fields, description)
-    pattern = _layer_pattern(fields, "window_attn_skip_freq", layers)
+    pattern = layer_pattern(fields, "window_attn_skip_freq", layers)
     if isinstance(pattern, int):
         pattern = [(layer + 1) % pattern for layer in range(layers)]
     return by_layer(size if is_windowed else None for is_windowed in pattern or [True])
@@ -144,11 +132,11 @@ def _yarn(fields: Fields) -> YarnScaling | None:
         return None
     fields.require_plain({"seq_len_interpolation_factor": (1,)})
     factor = fields.get("yarn_rotary_scaling_factor", Positive)
-    mscales = (fields.get(name, float, None) for name in ("yarn_mscale", "yarn_mscale_all_dim"))
+    mscale, all_dim = (fields.get(name, float, None) for name in ("yarn_mscale", "yarn_mscale_all_dim"))
     return YarnScaling(
         factor,
         fields.get("yarn_original_max_position_embeddings", Size),
-        yarn_attention_factor(factor, *mscales),
+        yarn_attention_factor(factor) if None in (mscale, all_dim) else mscale_ratio(factor, mscale, all_dim),
         fields.get("yarn_beta_fast", Positive),
         fields.get("yarn_beta_slow", Positive),
         fields.get("yarn_correction_range_round_to_int", bool),

@@ -21,6 +21,10 @@ SITES = {
     "mlp.linear_fc2": "proj",
 }
 _WRAPPERS = re.compile(r"^(?:(?:model|module)\.)+|(?<=^enc_dec_model\.)module\.")
+_PREDICTOR = re.compile(
+    r"mtp\.layers\.(?P<module>\d{1,6})\."
+    r"(?:(?:transformer_layer|mtp_model_layer)\.(?:layers\.(?P<inner>\d{1,6})\.)?)?(?P<rest>.*)"
+)
 _STACKED = re.compile(r"(decoder\.layers\.)(\D.*)")
 
 
@@ -77,7 +81,19 @@ def by_layer_and_expert(weights: Weights) -> dict[str, StoredTensor]:
         if twice := named.keys() & tensors.keys():
             raise damaged(tensor, f"{min(twice)} is stored twice")
         tensors |= named
-    return tensors
+    return _with_predictor_layers_in_a_row(tensors)
+
+
+def _with_predictor_layers_in_a_row(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """As mtp.layers.N, whatever module each is in. A module's own tensors go with its first layer, or its last."""
+    found = {name: match for name in tensors if name.startswith("mtp.") and (match := _PREDICTOR.fullmatch(name))}
+    each = 1 + max((int(match["inner"] or 0) for match in found.values()), default=0)
+    renamed = {}
+    for name, match in found.items():
+        is_last = match["rest"].startswith("final_layernorm.")
+        index = int(match["module"]) * each + (each - 1 if is_last else int(match["inner"] or 0))
+        renamed[f"mtp.layers.{index}.{match['rest']}"] = tensors.pop(name)
+    return tensors | renamed
 
 
 def _unstack(tensor: StoredTensor, limit: int, unit: str) -> list[StoredTensor]:
