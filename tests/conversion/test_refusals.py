@@ -160,8 +160,8 @@ def test_a_config_that_is_wrong_or_cannot_be_expressed(setting, words, tmp_path,
 @pytest.mark.parametrize(
     ("target", "kind"),
     [
-        ("llm.gpt.model.deepseek.DeepSeekV3Config", "DeepSeek"),
-        ("llm.gpt.model.ssm.SSMConfig", "Mamba"),
+        ("llm.gpt.model.hyena.HyenaConfig", "Hyena"),
+        ("llm.bert.model.bert.BertConfig", "BERT"),
         ("vlm.Neva", "multimodal"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from trtllm_export.base import limits
 from trtllm_export.base.errors import ExportError
 from trtllm_export.model.facts import build_spec
 from trtllm_export.model.flattening import Facts
@@ -54,7 +55,8 @@ def _layer_settings(fields: Fields, description: Description, is_mcore: bool) ->
     fused = fields.get("bias_activation_fusion", bool, fields.get("bias_gelu_fusion", bool, True))
     tanh = fields.get("openai_gelu", bool, False) or fused  # the fused kernel has only that form
     bias = fields.get("bias", bool, True)
-    fields.require_plain(plain_fields.IN_NEMO_1)
+    no_layer = [0] * min(fields.get("num_layers", Size), limits.LAYERS)
+    fields.require_plain(plain_fields.IN_NEMO_1 | {"no_rope_freq": (0, no_layer)})
     return shared_fields.read_layers(fields, description, gated, {}, is_mcore) | {
         "activation": "gelu_tanh" if activation == "gelu" and tanh else activation,
         "qkv_bias": fields.get("qkv_bias", bool, False) or bias,
