@@ -14,7 +14,7 @@ FROM python:3.12-slim-bookworm AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir "$(echo /wheel/*.whl)[runtime]"
+    pip install --no-cache-dir "$(echo /wheel/*.whl)[runtime,cloud]"
 # Any --user works: an id without an account still gets a name and a home that it can write to.
 ENV HOME=/tmp USER=trtllm-export PYTHONUNBUFFERED=1
 USER 1000:1000
@@ -27,7 +27,7 @@ FROM nvcr.io/nvidia/tensorrt-llm/release:1.2.1 AS gpu
 # Every package in the image is held at its version, so pip adds what is missing or fails; it can replace nothing.
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip list --format=freeze > /tmp/held.txt \
-    && pip install --no-cache-dir --constraint /tmp/held.txt "$(echo /wheel/*.whl)[runtime,plot]" \
+    && pip install --no-cache-dir --constraint /tmp/held.txt "$(echo /wheel/*.whl)[runtime,plot,cloud]" \
     && rm /tmp/held.txt
 ENV HOME=/tmp USER=trtllm-export PYTHONUNBUFFERED=1
 USER 1000:1000

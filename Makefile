@@ -3,13 +3,18 @@ PYTHON ?= python3
 OLD_PYTHON ?= python3.10
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-gpu test-old lint bench
+.PHONY: demo s3 test test-gpu test-old lint bench
 
 demo: .venv/ready
 	bash examples/demo.sh
 
+# The S3 server that the tests of object stores start, and the copier that a benchmark runs beside.
+s3: .s3/bin/weed
+.s3/bin/weed:
+	micromamba create -y -q -p "$(CURDIR)/.s3" --override-channels -c conda-forge seaweedfs s5cmd
+
 test: .venv/ready
-	.venv/bin/pytest -q -n 2 --dist loadfile
+	.venv/bin/pytest -q -rfEs -n 2 --dist loadfile
 
 # Where tensorrt_llm is installed, such as in NVIDIA's image. Its packages are used as they are.
 test-gpu:

@@ -72,7 +72,7 @@ def test_a_tilde_is_the_home_folder_or_part_of_a_name(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("url", "advice"),
     [
-        ("s3://bucket/model.nemo", "Download"),
+        ("ftp://host/model.nemo", "Download"),
         ("https://huggingface.co/org/name/blob/main/a.nemo", "hf://org/name/a.nemo"),
         ("file:///models/a.nemo", "without file://"),
     ],

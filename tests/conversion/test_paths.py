@@ -132,7 +132,7 @@ def test_wrapped_names_and_optimizer_state(tmp_path):
 
 def test_a_nemo_file_on_the_hub(monkeypatch, tmp_path):
     asked = []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names: asked.append(names) or str(LLAMA_NEMO1))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names, **_: asked.append(names) or str(LLAMA_NEMO1))
     out = convert("hf://org/name/sub/model.nemo", tmp_path / "out").out
     assert asked == [("org/name", "sub/model.nemo")]
     assert '"source": "hf://org/name/sub/model.nemo"' in (out / "export.json").read_text()

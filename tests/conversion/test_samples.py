@@ -101,7 +101,7 @@ t.inspect(sys.argv[1])
 assert "numpy" not in sys.modules
 t.convert(sys.argv[1], sys.argv[2] + "/a", dtype="float16")
 t.convert(sys.argv[1], sys.argv[2] + "/b", quantize="fp8")
-print(*{"torch", "transformers", "ml_dtypes", "huggingface_hub"} & set(sys.modules))
+print(*{"torch", "transformers", "ml_dtypes", "huggingface_hub", "obstore", "botocore"} & set(sys.modules))
 """
     result = subprocess.run([sys.executable, "-c", script, LLAMA_NEMO2, tmp_path], capture_output=True, text=True)
     assert (result.returncode, result.stdout.strip()) == (0, ""), result.stderr

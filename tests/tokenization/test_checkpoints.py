@@ -46,7 +46,7 @@ def hub(monkeypatch, tmp_path):
     """The names asked of a hub that has every repository."""
     asked = []
 
-    def download(name, allow_patterns):
+    def download(name, revision, allow_patterns):
         asked.append(name)
         return str(write(tmp_path / "cache", {"tokenizer.json": byte_level_json("<|endoftext|>")}))
 

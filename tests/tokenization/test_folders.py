@@ -165,7 +165,7 @@ def test_a_model_that_cannot_be_converted_is_refused_by_feature(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["", "hf://"])
 def test_a_hub_name_fetches_neither_code_nor_weights(tmp_path, monkeypatch, scheme):
-    def download(name, allow_patterns):
+    def download(name, revision, allow_patterns):
         offered = ["tokenizer.json", "tokenization_x.py", "model.safetensors", "tokenizer_config.json"]
         fetched = huggingface_hub.utils.filter_repo_objects(offered, allow_patterns=allow_patterns)
         assert (name, list(fetched)) == ("org/chat", ["tokenizer.json", "tokenizer_config.json"])
@@ -187,7 +187,7 @@ def test_a_hub_name_fetches_neither_code_nor_weights(tmp_path, monkeypatch, sche
     ],
 )
 def test_hub_failures_name_the_cause(monkeypatch, error, cause):
-    def download(name, allow_patterns):
+    def download(name, revision, allow_patterns):
         raise error.__new__(error)  # the constructors differ between the client's versions
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)

@@ -16,6 +16,7 @@ from trtllm_export.base.errors import ExportError, listing
 
 STANDARD_INPUT = "-"
 HUB_SCHEME = "hf://"
+STORE_SCHEMES = ("s3://", "gs://", "az://")
 
 # Each value, with its other spellings. None leaves the option unset.
 CHOICES: dict[str, dict[str | None, tuple[str, ...]]] = {
@@ -52,6 +53,7 @@ PATHS = MODEL_PATHS | TEXT_PATHS | OUTPUT_PATHS | OTHER_PATHS
 
 _POSITIONAL = {"source", "path", "model", "models", "checkpoint"}
 _FLAGS = {"out": "-o", "input_file": "--input", "adapters": "--adapter"}
+_DOWNLOAD = "Download or mount it, and pass the local path."
 _UNSET_VARIABLE = "If it comes from a variable, that variable is not set."
 
 Parameters = ParamSpec("Parameters")
@@ -98,6 +100,15 @@ def is_url(text: str) -> bool:
     return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text))
 
 
+def is_store_url(place: str | os.PathLike[str]) -> bool:
+    return os.fspath(place).startswith(STORE_SCHEMES)
+
+
+def require_local(place: str | os.PathLike[str], reader: str) -> None:
+    if is_store_url(place):
+        raise ExportError(f"{place} is a URL, and {reader} reads only local files", _DOWNLOAD)
+
+
 def normalised_path(name: str, value: Any) -> Any:
     """The path with `~` expanded, so that no later `expanduser` changes or fails on it."""
     if not isinstance(value, str | os.PathLike):
@@ -106,7 +117,13 @@ def normalised_path(name: str, value: Any) -> Any:
     _refuse_empty(name, text)
     if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):  # the other surrogates stand for bytes that are not UTF-8
         raise ExportError(f"{_flag(name)} cannot be {text!r}", "No file can have that name.")
-    if is_url(text) and name not in OUTPUT_PATHS and not (name in MODEL_PATHS and text.startswith(HUB_SCHEME)):
+    if is_url(text) and re.match(r"[^/]*//([^/]*@|.*\?.*=)", text, re.DOTALL) and not _hub_page(text):
+        raise ExportError(  # which does not repeat it
+            f"{_flag(name)} is a URL with a user or a query, which may hold a secret",
+            "Give only the bucket and the path, as in s3://bucket/path, and put credentials in the environment.",
+        )
+    is_readable = name in MODEL_PATHS and text.startswith((HUB_SCHEME, *STORE_SCHEMES))
+    if is_url(text) and name not in OUTPUT_PATHS and not is_readable:
         raise ExportError(f"{text} is a URL, which {_flag(name)} cannot be", _instead_of_url(name, text))
     if text == STANDARD_INPUT and name == "model_map":
         raise ExportError("--model-map cannot be standard input", "`verify` reads it again later. Pass a file.")
@@ -121,13 +138,17 @@ def normalised_path(name: str, value: Any) -> Any:
     return os.path.abspath(text)  # a name that merely begins with ~
 
 
+def _hub_page(url: str) -> re.Match[str] | None:
+    return re.match(r"https?://(?:huggingface|hf)\.co/([^/?]+/[^/?]+)(?:/(?:blob|resolve)/main(/[^?]+))?", url)
+
+
 def _instead_of_url(name: str, url: str) -> str:
-    page = re.match(r"https?://(?:huggingface|hf)\.co/([^/?]+/[^/?]+)(?:/(?:blob|resolve)/main(/[^?]+))?", url)
+    page = _hub_page(url)
     if page and name in MODEL_PATHS:
         return f"Pass {HUB_SCHEME}{page[1]}{page[2] or ''}."
     if url.startswith("file://"):
         return "Pass the path without file://."
-    return "Download or mount it, and pass the local path."
+    return _DOWNLOAD
 
 
 def _choice(name: str, value: Any) -> str | None:

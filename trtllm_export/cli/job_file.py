@@ -19,8 +19,8 @@ from trtllm_export.base.arguments import (
     normalised_path,
 )
 from trtllm_export.base.errors import ExportError
+from trtllm_export.storage.blobs import naming
 from trtllm_export.storage.documents import as_fields, parse_yaml
-from trtllm_export.storage.files import naming
 
 VERSION = "1"
 

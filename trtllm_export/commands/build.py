@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from trtllm_export.base.arguments import normalises_arguments
+from trtllm_export.base.arguments import normalises_arguments, require_local
 from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.base.options import PathArg, SourceOptions, check_options
 from trtllm_export.deploy.building.flags import BuildOptions
@@ -95,11 +95,12 @@ def _check_weights(checkpoint: TrtllmCheckpoint) -> None:
 
 
 def check_outside(checkpoint: TrtllmCheckpoint, out: Path) -> None:
-    if out.resolve().is_relative_to(checkpoint.path.resolve()):
+    if out.resolve().is_relative_to(Path(checkpoint.path).resolve()):
         raise ExportError(f"{out} lies in the checkpoint, which is never written to", "Choose another -o.")
 
 
 def require_checkpoint(path: PathArg) -> TrtllmCheckpoint:
+    require_local(path, "trtllm-build")
     checkpoint = open_trtllm_checkpoint(path)
     if checkpoint is not None:
         return checkpoint
@@ -132,7 +133,7 @@ def run_build(
         gpu=builder.gpus[0].name,
         compute_capability=builder.gpus[0].compute_capability,
         image=recipe.image,
-        checkpoint=str(checkpoint.path.resolve()),
+        checkpoint=str(Path(checkpoint.path).resolve()),
         flags=recipe.flags,
         max_attention_window=checkpoint.model.windows,
         fingerprint=fingerprint,
@@ -145,7 +146,9 @@ def run_build(
     with staging, _cleared(staging, folder, view):
         staging.keep = log.exists
         staging.check_destination()
-        staging.require_room(builder.engine_bytes + (sum(checkpoint.rank_bytes) if checkpoint.path.is_file() else 0))
+        staging.require_room(
+            builder.engine_bytes + (sum(checkpoint.rank_bytes) if Path(checkpoint.path).is_file() else 0)
+        )
         log.write_bytes(b"")
         _reuse_timings(staging.out, cache, record)
         for name in checkpoint.parts:
@@ -208,7 +211,7 @@ def _command(recipe: Recipe, local: list[str], flags: list[str], read: Sequence[
 
 
 def _rehearse(checkpoint: TrtllmCheckpoint, out: Path, recipe: Recipe) -> Build:
-    source, folder = checkpoint.path.resolve(), out.resolve()
+    source, folder = Path(checkpoint.path).resolve(), out.resolve()
     commands, notes = [], list(recipe.notes)
     for name, flags in recipe.flags.items():
         paths = _paths(source / name, folder / name, folder / TIMING_CACHE)
@@ -226,10 +229,10 @@ def _write_view(checkpoint: TrtllmCheckpoint, name: str, view: Path) -> list[Pat
     files = {f"rank{rank}.safetensors": file for rank, file in enumerate(checkpoint.rank_files(name))}
     if layers := checkpoint.root.file("quant_cfg.json"):
         files["quant_cfg.json"] = layers
-    if checkpoint.path.is_file():
+    if Path(checkpoint.path).is_file():
         write_files(view, files)
         return []
-    targets = {view / file_name: Path(file.path).resolve() for file_name, file in files.items()}
+    targets = {view / file_name: Path(file.blob.path).resolve() for file_name, file in files.items()}
     for link, target in targets.items():
         link.symlink_to(target)
     return list(targets.values())

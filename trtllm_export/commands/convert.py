@@ -223,12 +223,12 @@ def _plan(checkpoint: Checkpoint, target: TargetOptions) -> Plan:
 
 def _check_places(checkpoint: Checkpoint, staging: Staging, options: ConvertOptions) -> None:
     out, root = staging.out, Path(checkpoint.label).resolve()
-    origins = {file.origin for file in checkpoint.weights.files}
+    origins = {file.blob.origin for file in checkpoint.weights.files}
     if (root.is_dir() and out.is_relative_to(root)) or any(
         Path(path).resolve().is_relative_to(out) for path in origins
     ):
         raise ExportError(f"{staging.label} overlaps the source, which is never written to", "Choose another -o.")
-    if options.get("ray") and any(file.spool for file in checkpoint.weights.files):
+    if options.get("ray") and any(file.blob.spool for file in checkpoint.weights.files):
         raise ExportError(f"{checkpoint} is compressed, so Ray's workers cannot read it in place", "Unpack it first.")
 
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trtllm_export.base.arguments import normalises_arguments
+from trtllm_export.base.arguments import normalises_arguments, require_local
 from trtllm_export.base.errors import ExportError, listing, needs_extra
 from trtllm_export.base.options import (
     ConvertOptions,
@@ -32,9 +32,10 @@ from trtllm_export.runtime.engines.folder import ENGINE_OF_OURS, LOG, RECORD, En
 from trtllm_export.sources.locate import locate
 from trtllm_export.sources.trtllm.checkpoint import Component, TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.sources.trtllm.config import ModelConfig
+from trtllm_export.storage.blobs import changed_while_read
 from trtllm_export.storage.documents import typed
 from trtllm_export.storage.files import DiskFolder
-from trtllm_export.storage.versions import Versions, changed_while_read
+from trtllm_export.storage.versions import Versions
 from trtllm_export.targets.plan import Plan
 
 if TYPE_CHECKING:
@@ -120,8 +121,9 @@ def export(
 def _build_only(
     ready: TrtllmCheckpoint, versions: Versions, engine: Path, options: ExportOptions, overwrite: bool, status: Status
 ) -> Export:
+    require_local(ready.path, "trtllm-build")
     check_outside(ready, engine)
-    result, building = Export(ready.path, engine), _BuildStep(ready.path, ready.parts, engine, options, overwrite)
+    result, building = Export(Path(ready.path), engine), _BuildStep(ready.path, ready.parts, engine, options, overwrite)
     with versions.watching(), building.inputs.watching():
         tokenizer = checkpoint_tokenizer(ready, options.get("tokenizer"), options.get("no_tokenizer", False))
         building.check(fingerprint(folder_digest(ready.root), tokenizer.files))

@@ -113,7 +113,7 @@ def _compare(
 def _manifest_of(model: PathArg) -> Manifest | None:
     """For an engine, that of the checkpoint from which it was built."""
     record = read_record(Path(model)) if is_engine(model) else None
-    return read_manifest(record.checkpoint if record else model)
+    return read_manifest(Path(record.checkpoint) if record else model)  # a URL in a record is never followed
 
 
 def _wrong_checksums(manifests: list[tuple[PathArg, Manifest]]) -> list[str]:

@@ -32,7 +32,7 @@ def checkpoint_tokenizer(
     return fitted(tokenizer, checkpoint.path, checkpoint.model.vocab_size)
 
 
-def fitted(tokenizer: Tokenizer, model: Path, vocab: int) -> TokenizerFiles:
+def fitted(tokenizer: Tokenizer, model: object, vocab: int) -> TokenizerFiles:
     tokenizer.append_unlisted(vocab)
     notes = tokenizer.check_fit(vocab, model)
     return TokenizerFiles(tokenizer.files(), [*tokenizer.notes, *notes])

@@ -18,6 +18,7 @@ from trtllm_export.output.records import Checksums, FileRecord, is_cut
 from trtllm_export.storage.archive import open_in_place
 from trtllm_export.storage.documents import json_bytes, read_json, typed
 from trtllm_export.storage.files import File
+from trtllm_export.storage.places import Place, inside
 
 if TYPE_CHECKING:
     from trtllm_export.sources.checkpoint import Checkpoint
@@ -33,6 +34,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     producer: str
     source: str
+    source_commit: str | msgspec.UnsetType = msgspec.UNSET  # of a hub repository
     source_format: str
     model_type: str
     options: dict[str, Any]  # as keyword arguments of `convert`
@@ -67,6 +69,7 @@ def describe_export(
     return Manifest(
         producer=producer,
         source=checkpoint.source,
+        source_commit=checkpoint.commit or msgspec.UNSET,
         source_format=checkpoint.format,
         model_type=checkpoint.model_type,
         options=recorded,
@@ -83,10 +86,10 @@ def encode_manifest(manifest: Manifest, files: dict[str, FileRecord]) -> bytes:
 
 def read_manifest(export: PathArg) -> Manifest | None:
     """Of an export's folder or .nemo archive. None if it is not an export of ours."""
-    root = open_in_place(Path(export))
+    root = open_in_place(export)
     if root is None or (file := root.file(MANIFEST_NAME)) is None:
         return None
-    if is_cut(Path(export, MANIFEST_NAME)):
+    if is_cut(file):
         raise ExportError(f"{file} is empty or cut", "Run the command that wrote it again, with --overwrite.")
     fields = read_json(file, limits.CONFIG_BYTES)
     if not str(fields.get("producer")).startswith(_PRODUCER):
@@ -97,8 +100,8 @@ def read_manifest(export: PathArg) -> Manifest | None:
     return typed(fields, Manifest, f"{file} is damaged", "Remove the export and convert again.")
 
 
-def inventory_of_export(export: Path) -> Inventory | None:
-    if is_cut(export / MANIFEST_NAME):
+def inventory_of_export(export: Place) -> Inventory | None:
+    if is_cut(inside(export, MANIFEST_NAME)):
         return Inventory(MANIFEST_NAME, None)
     manifest = read_manifest(export)
     return Inventory(MANIFEST_NAME, manifest.files) if manifest else None
@@ -106,7 +109,7 @@ def inventory_of_export(export: Path) -> Inventory | None:
 
 def check_files(export: PathArg, manifest: Manifest) -> list[str]:
     """A sentence for each file that is not as it was written."""
-    root, checksums = open_in_place(Path(export)), Checksums()
+    root, checksums = open_in_place(export), Checksums()
     problems = []
     for path, record in manifest.files.items():
         if difference := checksums.difference(root.file(path) if root else None, record):

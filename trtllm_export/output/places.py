@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
-from trtllm_export.storage.files import naming
+from trtllm_export.storage.blobs import naming
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+:/")  # one slash, since Path makes one of two
 _ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")

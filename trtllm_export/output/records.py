@@ -3,14 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import msgspec
 from isal.isal_zlib import crc32
 
 from trtllm_export.base import limits
 from trtllm_export.storage.files import File, Folder
-from trtllm_export.storage.versions import Version
+from trtllm_export.storage.places import Place, entry_at
 from trtllm_export.stream.checking import file_checksums
 
 _RECORD_START = b'{"format_version":'
@@ -38,11 +37,12 @@ class Checksums:
     """Compares files with their records, and reads each version of a file only once."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Version | None, int], FileRecord] = {}
+        self._known: dict[tuple[object, int], FileRecord] = {}
 
     def of(self, file: File) -> FileRecord:
-        key = file.version, file.offset
-        if file.version is None or key not in self._known:
+        blob = file.blob
+        key = blob if blob.is_remote else blob.version, file.offset  # on disk, it may have moved with its folder
+        if blob.version is None or key not in self._known:
             (self._known[key],) = records_of([file])
         return self._known[key]
 
@@ -56,11 +56,12 @@ class Checksums:
         return f"has the CRC-32 {found}, but was written with {record.crc32}" if found != record.crc32 else None
 
 
-def is_cut(path: Path) -> bool:
+def is_cut(record: File | Place) -> bool:
     """Whether this is what a crash or a full disk leaves of one of our JSON records: nothing, zeros, or its start."""
-    if not path.is_file():
+    file = record if isinstance(record, File) else entry_at(record)
+    if not isinstance(file, File):
         return False
-    data = File.at(path).peek(limits.CONFIG_BYTES)
+    data = file.peek(limits.CONFIG_BYTES)
     start = b"".join(data[:64].split()).rstrip(b"\0")
     if not start.startswith(_RECORD_START):
         return _RECORD_START.startswith(start)

@@ -18,9 +18,9 @@ from trtllm_export.output.ownership import is_vacant
 from trtllm_export.output.records import FileRecord, fingerprint, record_of
 from trtllm_export.output.staging import Staging, try_lock
 from trtllm_export.output.swapping import in_the_way
+from trtllm_export.storage.blobs import Version
 from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.files import DiskFolder, File
-from trtllm_export.storage.versions import Version
 from trtllm_export.stream.checking import planned_checksums
 from trtllm_export.targets.plan import WeightFile
 
@@ -43,9 +43,9 @@ class _Finished(msgspec.Struct):
 
 def source_stamp(files: Sequence[File]) -> str:
     """Equal only for the very same files, untouched. A copy has another, and is then compared by its content."""
-    if any(file.version is None for file in files):
+    if any(file.blob.version is None for file in files):
         return os.urandom(16).hex()
-    return fingerprint([(file.path, file.version) for file in files])
+    return fingerprint([(file.blob.path, file.blob.version) for file in files])
 
 
 class ExportJob:
@@ -116,7 +116,7 @@ class ExportJob:
         for file in files:
             finished, found = self._finished(file), home.file(file.path)
             if finished and found:
-                is_trusted = trust_untouched and found.version == finished.version
+                is_trusted = trust_untouched and found.blob.version == finished.version
                 if is_trusted or not self.staging.checksums.difference(found, finished.record):
                     whole[file] = finished
         return whole

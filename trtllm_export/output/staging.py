@@ -29,7 +29,7 @@ from trtllm_export.output.ownership import (
 from trtllm_export.output.places import copy_access, local_output
 from trtllm_export.output.records import Checksums
 from trtllm_export.output.swapping import Swap, inherit_access
-from trtllm_export.storage.files import named
+from trtllm_export.storage.blobs import named
 
 _LOCK_PATIENCE = 2.0  # seconds; a job that is leaving holds the lock for a moment
 

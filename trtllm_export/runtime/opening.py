@@ -1,5 +1,6 @@
 """Opening a model in any form, and choosing what runs it."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -31,7 +32,8 @@ from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, open_trtll
 from trtllm_export.sources.trtllm.config import Quantization
 from trtllm_export.sources.trtllm.tokenizer import stored_tokenizer
 from trtllm_export.storage.documents import read_json, typed
-from trtllm_export.storage.files import DiskFolder
+from trtllm_export.storage.files import Folder
+from trtllm_export.storage.places import Place, as_place, folder_at, inside
 from trtllm_export.targets.plan import Plan
 from trtllm_export.targets.planning import plan_export
 
@@ -64,7 +66,7 @@ class ReferenceBackend:
     def of_files(checkpoint: TrtllmCheckpoint) -> "ReferenceBackend":
         parts = {}
         for name, part in checkpoint.parts.items():
-            graph = read_graph(part.config, checkpoint.path / name / "config.json")
+            graph = read_graph(part.config, inside(inside(checkpoint.path, name), "config.json"))
             paths = (str(Path(name, f"rank{rank}.safetensors")) for rank in range(graph.tp * graph.pp))
             parts[name] = graph, [file_tensors(checkpoint.root, path, rank) for rank, path in enumerate(paths)]
         return ReferenceBackend(parts)
@@ -101,7 +103,7 @@ class TransformersBackend:
         return TransformersBackend(config, planned_tensors(label, plan.files, exact), Quantization(), tables)
 
     @staticmethod
-    def of_files(folder: DiskFolder, document: dict[str, Any], tables: Sequence[Architecture]) -> "TransformersBackend":
+    def of_files(folder: Folder, document: dict[str, Any], tables: Sequence[Architecture]) -> "TransformersBackend":
         refuse_adapter_beside(folder)
         config, quantization = load_config(document, folder), _hf_quantization(folder, document)
         weights = read_hf_weights(folder, document.get("transformers_weights"))
@@ -128,7 +130,7 @@ class TransformersBackend:
         return HfRunner(self._model(device, getattr(torch, dtype) if dtype else stored, quantised, capped))
 
 
-def _hf_quantization(folder: DiskFolder, document: dict[str, Any]) -> Quantization:
+def _hf_quantization(folder: Folder, document: dict[str, Any]) -> Quantization:
     if file := folder.file("hf_quant_config.json"):
         return read_quantization(
             file, typed(read_json(file).get("quantization"), Quantization, f"{file} cannot be used")
@@ -157,7 +159,7 @@ class OpenModel:
         return self.source is not None and self.source.format != "hf"
 
 
-def folder_tokenizer(path: Path, options: SourceOptions) -> Tokenizer | None:
+def folder_tokenizer(path: Place, options: SourceOptions) -> Tokenizer | None:
     if options.get("no_tokenizer"):
         return None
     if override := options.get("tokenizer"):
@@ -182,9 +184,9 @@ def refuse_weight_options(path: PathArg, options: SourceOptions) -> None:
         )
 
 
-def _runnable_hf_config(path: Path, options: SourceOptions, tables: Sequence[Architecture]) -> dict[str, Any] | None:
+def _runnable_hf_config(path: Place, options: SourceOptions, tables: Sequence[Architecture]) -> dict[str, Any] | None:
     """The config of a folder that goes to transformers as it lies, and not through this package's reader."""
-    file = DiskFolder(path).file("config.json")
+    file = folder_at(path).file("config.json")
     if file is None or weight_options(options | {"model_map": None}):
         return None
     document = read_json(file)
@@ -208,10 +210,10 @@ def _source_format(source: Checkpoint, preferred: Literal["hf", "trtllm"]) -> Li
     return "trtllm" if not has_class or (preferred == "trtllm" and not approximated_by_trtllm(spec)) else "hf"
 
 
-def local_path(location: PathArg) -> Path:
-    """A hub model is fetched, so that transformers can run its own files."""
-    path = Path(location).expanduser()
-    return path if path.exists() or not hub.is_hub_name(str(location)) else hub.download(str(location))
+def local_path(location: PathArg) -> Place:
+    """A hub model is fetched, so that transformers can run its own files. A URL of a store is read where it is."""
+    place = as_place(location)
+    return place if os.path.exists(place) or not hub.is_hub_name(str(location)) else hub.download(str(location))
 
 
 def open_model(
@@ -232,7 +234,7 @@ def open_model(
     own = load_model_map(model_map) if (model_map := options.get("model_map")) else []
     tables = [*own, *built_in_architectures()]
     if document := _runnable_hf_config(path, options, tables):
-        return OpenModel(label, TransformersBackend.of_files(DiskFolder(path), document, tables), tokenizer)
+        return OpenModel(label, TransformersBackend.of_files(folder_at(path), document, tables), tokenizer)
 
     source = open_checkpoint(location, **options)
     plan, exact = plan_export(source, format=_source_format(source, preferred), dtype=dtype), dtype == "float32"

@@ -60,7 +60,8 @@ class StateDict(Mapping[str, "Array"]):
 class Checkpoint(Model):
     """A model, with all that is known of the source that it came from."""
 
-    source: str  # an absolute path or a hub name
+    source: str  # an absolute path, a URL or a hub name
+    commit: str | None = None  # of a hub repository
     kind: type[Source] = field(repr=False)
     config: dict[str, Any] = field(repr=False)
     weights: Weights = field(repr=False)
@@ -98,6 +99,7 @@ def _open(path: PathArg, scratch: Path | None, options: SourceOptions) -> Checkp
     takes_precision = weights.main_dtype == "float32" and description.precision in FLOATS
     checkpoint = Checkpoint(
         source=canonical_name(path),
+        commit=stored.commit,
         label=str(stored.source),
         kind=type(stored.source),
         config=stored.config,

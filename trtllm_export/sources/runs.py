@@ -13,7 +13,7 @@ from trtllm_export.sources.kinds import KINDS
 from trtllm_export.sources.megatron.lightning import Lightning
 from trtllm_export.sources.megatron.rank_files import RANK_FOLDER
 from trtllm_export.sources.source import Source
-from trtllm_export.storage.archive import open_in_place
+from trtllm_export.storage.archive import ArchiveFolder, plain_archive
 from trtllm_export.storage.files import DiskFolder, Folder
 from trtllm_export.storage.torch_zip import TorchFile
 
@@ -29,6 +29,7 @@ class Location(NamedTuple):
     folder: Folder
     name: str = ""  # of a Lightning checkpoint or an archive, within the folder or its rank folders
     notes: tuple[str, ...] = ()
+    commit: str | None = None  # of the hub repository
 
     def __str__(self) -> str:
         return f"{self.folder}/{self.name}" if self.name else str(self.folder)
@@ -128,7 +129,7 @@ def _children(folder: Folder, names: list[str]) -> Iterator[tuple[str, Folder | 
     for name in [*names, *(first_rank.names() if first_rank else ())]:
         if RANK_FOLDER.fullmatch(name) or _PASSED_OVER.fullmatch(name) or _unfinished_marker(name) in present:
             continue
-        is_archive = name.endswith(".nemo") and isinstance(folder, DiskFolder)
+        is_archive = name.endswith(".nemo") and not isinstance(folder, ArchiveFolder)
         is_lightning = name.endswith(".ckpt") and name != "model_weights.ckpt"
         if inner := folder.folder(name):
             yield name, inner
@@ -138,8 +139,8 @@ def _children(folder: Folder, names: list[str]) -> Iterator[tuple[str, Folder | 
 
 def _is_export(location: Location) -> bool:
     folder: Folder | None = location.folder
-    if location.kind is None and isinstance(folder, DiskFolder):
-        folder = open_in_place(folder.path / location.name)
+    if location.kind is None:
+        folder = plain_archive(file) if (file := location.folder.file(location.name)) else None
     elif location.name:
         return False
     return folder is not None and any(map(folder.file, _OUR_RECORDS))

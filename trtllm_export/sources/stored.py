@@ -21,6 +21,7 @@ class Stored:
     config: Document  # the model's section of it
     contents: Contents
     notes: Sequence[str] = ()  # on how it was found
+    commit: str | None = None
 
 
 def find_stored(
@@ -29,7 +30,7 @@ def find_stored(
     location = locate(path, scratch)
     assert location.kind is not None
     stored = read_stored(location.kind(location.folder, location.name), overrides, tables)
-    stored.notes = location.notes
+    stored.notes, stored.commit = location.notes, location.commit
     return stored
 
 

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import io
 import posixpath
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
+from functools import lru_cache
 from gzip import BadGzipFile
 from pathlib import Path
+from typing import Any
 
 from isal import igzip_threaded
 from isal.igzip_lib import IsalError
 
 from trtllm_export.base import limits
 from trtllm_export.base.errors import ExportError, damaged, format_bytes
-from trtllm_export.storage.files import DiskFolder, File, Folder, Spool, naming, path_parts
+from trtllm_export.base.options import PathArg
+from trtllm_export.storage.blobs import DiskBlob, Spool, naming
+from trtllm_export.storage.files import File, Folder, path_parts
+from trtllm_export.storage.places import entry_at
+from trtllm_export.storage.requests import StoreError
 from trtllm_export.storage.tar_headers import Member, read_members
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -44,6 +52,10 @@ def open_archive(file: File, scratch: Path | None = None) -> ArchiveFolder:
     file.refuse_lfs_pointer()
     if file.peek(2) == GZIP_MAGIC:
         file = _expand(file, scratch)
+    return ArchiveFolder(file.label, file, (_remote_tree if file.blob.is_remote else _tree)(file))
+
+
+def _tree(file: File) -> Tree:
     index = _Index(file)
     links = []
     for member in _members(file):
@@ -61,17 +73,22 @@ def open_archive(file: File, scratch: Path | None = None) -> ArchiveFolder:
     for name, destination in links:
         if isinstance(linked := _find(index.root, path_parts(destination) or []), tuple):
             index.insert(path_parts(name) or [], linked)
-    return ArchiveFolder(file.label, file, index.root)
+    return index.root
 
 
-def open_in_place(path: Path) -> Folder | None:
+_remote_tree = lru_cache(maxsize=2)(_tree)  # a command looks into its source more than once, and headers cost requests
+
+
+def open_in_place(place: PathArg) -> Folder | None:
     """A folder or a plain tar archive. None for anything else, since a look inside gzip costs a whole expansion."""
-    if path.is_dir():
-        return DiskFolder(path)
-    if not path.is_file() or (file := File.at(path)).peek(2) == GZIP_MAGIC:
-        return None
+    return plain_archive(entry) if isinstance(entry := entry_at(place), File) else entry
+
+
+def plain_archive(file: File) -> Folder | None:
     try:
-        return open_archive(file)
+        return None if file.peek(2) == GZIP_MAGIC else open_archive(file)
+    except StoreError:
+        raise
     except ExportError:
         return None  # the reader of sources says what is wrong with it
 
@@ -105,9 +122,9 @@ class _Index:
 
 def _members(file: File) -> Iterator[Member]:
     member, characters = None, 0
-    with naming(file.origin), open(file.open(), "rb", buffering=0) as stream:
+    with naming(file.blob.origin), closing(file.open()) as handle:
         try:
-            for count, member in enumerate(read_members(stream.fileno()), 1):
+            for count, member in enumerate(read_members(handle.read_header), 1):
                 characters += len(member.name) + len(member.link)
                 limits.check_limit(file, count, limits.ARCHIVE_MEMBERS, "members")
                 limits.check_limit(file, characters, limits.ARCHIVE_NAME_CHARACTERS, "characters in members' names")
@@ -124,6 +141,27 @@ def _members(file: File) -> Iterator[Member]:
             ) from error
 
 
+class _Stream(io.RawIOBase):
+    """A file from start to end."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._handle, self._position = file, file.open(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = memoryview(buffer)[: self._file.size - self._position]
+        self._file.read_into(self._handle, self._position, block)
+        self._position += len(block)
+        return len(block)
+
+    def close(self) -> None:
+        if not self.closed:
+            self._handle.close()
+        super().close()
+
+
 def _expand(file: File, scratch: Path | None) -> File:
     """gzip allows no seeking, so expand it once, into a file without a name that cannot outlive the process."""
     place = scratch or Path(tempfile.gettempdir())
@@ -131,7 +169,7 @@ def _expand(file: File, scratch: Path | None) -> File:
     spool = tempfile.TemporaryFile(dir=place)  # noqa: SIM115 - the returned File owns it
     limit = max(file.size * limits.DECOMPRESSION_RATIO, 64 << 20)
     try:
-        with naming(file.origin), igzip_threaded.open(file.path, "rb") as stream:  # type: ignore[no-untyped-call]
+        with _Stream(file) as packed, igzip_threaded.open(packed, "rb") as stream:  # type: ignore[no-untyped-call]
             while block := stream.read(1 << 20):
                 limits.check_limit(file, spool.tell() + len(block), limit, "bytes when expanded")
                 if max(file.size, spool.tell() + len(block)) > free:
@@ -144,4 +182,4 @@ def _expand(file: File, scratch: Path | None) -> File:
                     spool.flush()
     except (EOFError, IsalError, BadGzipFile) as error:  # type: ignore[misc]
         raise damaged(file, f"Its gzip stream is truncated or corrupt ({error})") from error
-    return File(file.label, f"/dev/fd/{spool.fileno()}", 0, spool.tell(), Spool(spool, file.path))
+    return File(file.label, DiskBlob(f"/dev/fd/{spool.fileno()}", None, Spool(spool, file.blob.path)), 0, spool.tell())

@@ -1,7 +1,7 @@
 """CRC-32 of a file whose pieces pass by in any order, on any thread."""
 
-import os
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32, crc32_combine
@@ -24,6 +24,15 @@ def add_span(spans: list[Span], start: int, size: int, crc: int) -> None:
         spans[-1] = Span(last.start, last.size + size, crc32_combine(last.crc, crc, size))
     else:
         spans.append(Span(start, size, crc))
+
+
+def merged_spans(spans: Iterable[Span]) -> list[Span]:
+    """In order, with neighbours joined. Of two that overlap, the second is dropped."""
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if not merged or span.start >= merged[-1].start + merged[-1].size:
+            add_span(merged, *span)
+    return merged
 
 
 def file_crc(file: File, known: Iterable[Span] = ()) -> int:
@@ -54,14 +63,11 @@ def _continue_with_zeros(start: int, size: int, crc: int) -> int:
 
 def _continue_crc(file: File, crc: int) -> int:
     buffer = memoryview(bytearray(min(_BLOCK, file.size)))
-    descriptor = file.open()
-    try:
+    with closing(file.open()) as handle:
         for start in range(0, file.size, _BLOCK):
             block = buffer[: file.size - start]
-            file.read_into(descriptor, start, block)
+            file.read_into(handle, start, block)
             crc = crc32(block, crc)
-    finally:
-        os.close(descriptor)
     return crc
 
 

@@ -1,73 +1,44 @@
-"""Files and folders that read alike whether they lie on disk or inside an archive."""
+"""Files and folders that read alike whether they lie on disk, in a store or inside an archive."""
 
 from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import TypeVar
 
 from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.base.limits import check_limit
-from trtllm_export.storage.versions import Version, changed_while_read, watch
+from trtllm_export.storage.blobs import Blob, DiskBlob, Handle, Version
+from trtllm_export.storage.requests import concurrently
+from trtllm_export.storage.versions import watch
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-
-
-def named(error: OSError, path: str | os.PathLike[str]) -> OSError:
-    """The system names no file in an error from a descriptor."""
-    if error.errno is not None and not isinstance(error.filename, str | bytes | os.PathLike):
-        error.filename = os.fspath(path)
-    return error
-
-
-@contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """A system error in the block that names no file is about `path`."""
-    try:
-        yield
-    except OSError as error:
-        named(error, path)
-        raise
-
-
-class Spool(NamedTuple):
-    """The nameless scratch file into which an archive was expanded. It lasts as long as a File refers to it."""
-
-    stream: IO[bytes]
-    archive: str
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """A range of bytes in a real file."""
+    """A range of bytes in a real file or an object."""
 
     label: str  # for messages
-    path: str
+    blob: Blob
     offset: int
     size: int
-    spool: Spool | None = field(default=None, compare=False, repr=False)
-    version: Version | None = field(default=None, compare=False, repr=False)  # none for a spool, which is ours alone
 
     def __str__(self) -> str:
         return self.label
 
-    @property
-    def origin(self) -> str:
-        """The path of the user's own file."""
-        return self.spool.archive if self.spool else self.path
-
     @staticmethod
     def at(path: Path) -> File:
         version = Version.of(path)
-        return File(str(path), os.path.abspath(path), 0, version.size, None, version)
+        return File(str(path), DiskBlob(os.path.abspath(path), version), 0, version.size)
 
     def member(self, label: str, offset: int, size: int) -> File:
-        """Another range of the same real file."""
-        return File(label, self.path, offset, size, self.spool, self.version)
+        """Another range of the same blob."""
+        return File(label, self.blob, offset, size)
 
     def part(self, start: int, size: int) -> File:
         if start < 0 or size < 0 or start + size > self.size:
@@ -75,45 +46,26 @@ class File:
             raise damaged(self, f"It is truncated: bytes {start:,} to {start + size:,} are needed, of {self.size:,}")
         return self.member(self.label, self.offset + start, size)
 
-    def watch(self) -> None:
-        if self.version:
-            watch(self.path, self.version)
+    def open(self) -> Handle:
+        """For `read_into`. The caller closes it."""
+        watch(self.blob)
+        return self.blob.open()
 
-    def open(self) -> int:
-        """A descriptor for `read_into`, which the caller closes."""
-        self.watch()
-        try:
-            return os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError as error:
-            raise changed_while_read(self.path) from error
-
-    def read_into(self, descriptor: int, start: int, buffer: memoryview) -> None:
+    def read_into(self, handle: Handle, start: int, buffer: memoryview) -> None:
         """Fill `buffer`, from the version of the file that was first seen."""
-        try:
-            while buffer and (count := os.preadv(descriptor, [buffer], self.offset + start)):
-                buffer, start = buffer[count:], start + count
-            self._check_read(descriptor, is_whole=not buffer)
-        except OSError as error:
-            raise named(error, self.origin) from None
+        if not handle.read_into(self.offset + start, buffer, self.offset + self.size):
+            raise damaged(self, "It was truncated while being read")
 
     def peek(self, size: int) -> bytes:
         """Up to `size` bytes from the start."""
-        wanted, descriptor = min(size, self.size), self.open()
+        wanted, handle = min(size, self.size), self.open()
         try:
-            data = os.pread(descriptor, wanted, self.offset)
-            self._check_read(descriptor, is_whole=len(data) == wanted)
-        except OSError as error:
-            raise named(error, self.origin) from None
+            data = handle.read(self.offset, wanted)
         finally:
-            os.close(descriptor)
-        return data
-
-    def _check_read(self, descriptor: int, is_whole: bool) -> None:
-        """After the read, since a write marks the file before it alters a byte."""
-        if self.version and Version.of(descriptor) != self.version:
-            raise changed_while_read(self.path)
-        if not is_whole:
+            handle.close()
+        if len(data) < wanted:
             raise damaged(self, "It was truncated while being read")
+        return data
 
     def read(self, limit: int) -> bytes:
         """The whole file, which must not be larger than `limit`."""
@@ -126,6 +78,11 @@ class File:
             raise ExportError(
                 f"{self} is a Git LFS pointer, not the file itself", "Run `git lfs pull` in its repository."
             )
+
+
+def read_each(read: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
+    """Like `map`, but remote files are read side by side."""
+    return concurrently(read, files) if any(file.blob.is_remote for file in files) else list(map(read, files))
 
 
 class Folder(ABC):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from trtllm_export.base.dtypes import bits_of, numpy_dtype
+from trtllm_export.storage.blobs import Handle
 from trtllm_export.storage.checksums import verify_storage
 from trtllm_export.storage.files import File
 from trtllm_export.storage.tensors import Storage, StoredTensor, Tile
@@ -23,22 +23,18 @@ class Reader:
     """Holds files open, for one thread and one piece of work."""
 
     def __init__(self) -> None:
-        self._descriptors: dict[str, int] = {}
+        self._handles: dict[str, Handle] = {}
 
     def __enter__(self: AnyReader) -> AnyReader:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        while self._handles:
+            self._handles.popitem()[1].close()
 
     def read_tile(self, tile: Tile, first_row: int, out: Array) -> tuple[Storage, int | None]:
         """Fill the contiguous `out`. Also gives where in their storage the bytes begin, if they lie in one run."""
-        storage, start, strides = tile.chunk.source.locate()
-        for index, stride in zip(tile.chunk.origin, strides, strict=True):
-            start += index * stride
-        row_stride, column_stride = (*strides[len(strides) - len(tile.chunk.sizes) :], 1, 1)[:2]
-        start += (first_row - tile.rows.start) * row_stride
+        storage, start, (row_stride, column_stride) = locate_rows(tile, first_row)
         if row_stride == out.shape[1] and column_stride == 1:
             self._read(storage.file, start, out)
             return storage, start * out.itemsize
@@ -58,11 +54,20 @@ class Reader:
         out[...] = as_strided(span, out.shape, [stride * out.itemsize for stride in strides])
 
     def _read(self, file: File, start: int, out: Array) -> None:
-        if file.path not in self._descriptors:
-            if len(self._descriptors) >= 64:  # zarr has a file for every chunk
+        if file.blob.path not in self._handles:
+            if len(self._handles) >= 64:  # zarr has a file for every chunk
                 self.__exit__()
-            self._descriptors[file.path] = file.open()
-        file.read_into(self._descriptors[file.path], start * out.itemsize, out.data.cast("B"))
+            self._handles[file.blob.path] = file.open()
+        file.read_into(self._handles[file.blob.path], start * out.itemsize, out.data.cast("B"))
+
+
+def locate_rows(tile: Tile, first_row: int) -> tuple[Storage, int, tuple[int, int]]:
+    """Where a row of the tile begins in its storage, and the strides of rows and columns, all in elements."""
+    storage, start, strides = tile.chunk.source.locate()
+    for index, stride in zip(tile.chunk.origin, strides, strict=True):
+        start += index * stride
+    row_stride, column_stride = (*strides[len(strides) - len(tile.chunk.sizes) :], 1, 1)[:2]
+    return storage, start + (first_row - tile.rows.start) * row_stride, (row_stride, column_stride)
 
 
 def read_tensor(tensor: StoredTensor) -> Array:

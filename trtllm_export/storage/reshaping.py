@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from trtllm_export.base.errors import ExportError
+from trtllm_export.storage.files import File
 from trtllm_export.storage.tensors import Chunk, Locator, Placement, Shape, StoredTensor, dense_strides
 
 
@@ -16,6 +17,13 @@ class _Reshaped:
     @property
     def unit(self) -> Locator:
         return self.chunk.source.unit
+
+    @property
+    def file(self) -> File:
+        return self.chunk.source.file
+
+    def framing(self) -> list[File]:
+        return self.chunk.source.framing()
 
     def corner(self) -> Placement:
         storage, start, strides = self.chunk.source.locate()

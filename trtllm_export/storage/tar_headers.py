@@ -6,7 +6,7 @@
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from trtllm_export.base import limits
@@ -36,11 +36,11 @@ class Member(NamedTuple):
     link: str
 
 
-def read_members(descriptor: int) -> Iterator[Member]:
-    """Raises ValueError at a header that is cut or garbled."""
+def read_members(read: Callable[[int, int], bytes]) -> Iterator[Member]:
+    """`read` takes an offset and a size. Raises ValueError at a header that is cut or garbled."""
     position, extensions = 0, 0
     attributes: dict[bytes, bytes] = {}  # of the next member
-    while (block := os.pread(descriptor, BLOCK, position)) != _END:
+    while (block := read(position, BLOCK)) != _END:
         if len(block) < BLOCK or not _checksum_holds(block):
             raise ValueError(f"there is no header at byte {position:,}")
         name, size_field, _, flag, link, magic, prefix = _HEADER.unpack(block)
@@ -49,7 +49,7 @@ def read_members(descriptor: int) -> Iterator[Member]:
             extensions += 1
             if size > limits.ARCHIVE_HEADER_BYTES or extensions > _MOST_EXTENSIONS:
                 raise ValueError(f"the header before byte {position:,} is too long")
-            data = os.pread(descriptor, size, position)
+            data = read(position, size)
             if flag in _PAX:
                 attributes |= _pax_attributes(data)
             elif flag in _GNU_ATTRIBUTES:

@@ -16,6 +16,7 @@ from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.files import File
 
 Shape = tuple[int, ...]
+SMALL_CHUNK = 256 << 10  # bytes that cost less to fetch than another request does
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +37,13 @@ class Placement(NamedTuple):
     def unit(self) -> Locator:
         return Placement(self.storage, 0, ())
 
+    @property
+    def file(self) -> File:
+        return self.storage.file
+
+    def framing(self) -> list[File]:
+        return [self.file] if self.storage.crc is not None and self.file.size <= SMALL_CHUNK else []
+
     def locate(self) -> Placement:
         return self
 
@@ -46,6 +54,13 @@ class Locator(Protocol):
     @property
     def unit(self) -> Locator:
         """Locates the same storage, and is equal for all locators that share it."""
+
+    @property
+    def file(self) -> File:
+        """One that holds the storage."""
+
+    def framing(self) -> list[File]:
+        """What `locate` reads. All of a small chunk, since its checksum needs that."""
 
     def locate(self) -> Placement: ...
 
@@ -91,6 +106,10 @@ class StoredTensor:
     @property
     def size(self) -> int:
         return prod(self.shape) * DTYPES[self.dtype].size
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.chunks) and self.chunks[0].source.file.blob.is_remote
 
     @property
     def matrix_shape(self) -> tuple[int, int]:

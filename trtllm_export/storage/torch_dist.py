@@ -12,14 +12,14 @@ from trtllm_export.base.dtypes import DTYPES
 from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
-from trtllm_export.storage.tensors import Chunk, Placement, Shape, StoredTensor, Weights, as_shape
-from trtllm_export.storage.torch_zip import TorchFile
+from trtllm_export.storage.tensors import SMALL_CHUNK, Chunk, Placement, Shape, StoredTensor, Weights, as_shape
+from trtllm_export.storage.torch_zip import TorchFile, ends_of
 
 _LOST_INDEX = "It is a hidden file, which `cp *` and some uploads leave behind. Copy the whole folder again."
 
 
 @dataclass(eq=False, slots=True)
-class _Blob:
+class _ChunkZip:
     """One chunk's zip, opened when its data is first wanted."""
 
     file: File  # labelled with the tensor's name
@@ -31,8 +31,14 @@ class _Blob:
     placement: Placement | None = None
 
     @property
-    def unit(self) -> _Blob:
+    def unit(self) -> _ChunkZip:
         return self
+
+    def framing(self) -> list[File]:
+        file = self.file.part(self.offset, self.length)
+        if self.length <= SMALL_CHUNK:
+            return [file]
+        return [] if self.placement else ends_of(file)
 
     def locate(self) -> Placement:
         if self.placement is None:
@@ -92,7 +98,7 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
                         if offset + size > limit:
                             raise ValueError(f"a chunk of {name} lies outside it")
                     chunks.append(
-                        Chunk(offsets, sizes, _Blob(*span(places[name, offsets], name), name, sizes, dtype), zeros)
+                        Chunk(offsets, sizes, _ChunkZip(*span(places[name, offsets], name), name, sizes, dtype), zeros)
                     )
                 weights.tensors[name] = StoredTensor(name, shape, dtype, chunks, folder.label)
     return weights

@@ -36,6 +36,12 @@ class _Member(NamedTuple):
     crc: int
 
 
+def ends_of(file: File) -> list[File]:
+    """All that opening a chunk's zip reads."""
+    size = min(_WINDOW, file.size)
+    return [file.part(0, size), file.part(file.size - size, size)]
+
+
 class TorchFile:
     """`value` is what was saved, with each tensor left as a record that `tensor` turns into a lazy one."""
 

@@ -6,22 +6,23 @@ from isal.isal_zlib import crc32_combine
 
 from trtllm_export.storage.checksums import file_crc
 from trtllm_export.storage.files import File
-from trtllm_export.stream.disk import Sink
+from trtllm_export.storage.versions import watch
 from trtllm_export.stream.jobs import JOB_BYTES
+from trtllm_export.stream.sinks import Sink
 from trtllm_export.stream.writer import in_order, stream_weights
 from trtllm_export.targets.plan import WeightFile
 
 
 def file_checksums(files: Sequence[File]) -> list[int]:
     for file in files:
-        file.watch()  # here, since the threads that read are not watched
+        watch(file.blob)  # here, since the threads that read are not watched
     pieces = (
         (index, file.part(start, min(JOB_BYTES, file.size - start)))
         for index, file in enumerate(files)
         for start in range(0, file.size, JOB_BYTES)
     )
-    checksums = [0] * len(files)
-    for (index, piece), crc in in_order(lambda item: file_crc(item[1]), pieces):
+    checksums, is_remote = [0] * len(files), any(file.blob.is_remote for file in files)
+    for (index, piece), crc in in_order(lambda item: file_crc(item[1]), pieces, is_remote):
         checksums[index] = crc32_combine(checksums[index], crc, piece.size)
     return checksums
 

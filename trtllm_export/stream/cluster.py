@@ -1,4 +1,4 @@
-"""Write a plan's files on a Ray cluster that shares our file system. Ray schedules the tasks and retries them."""
+"""Write a plan's files on a Ray cluster, which schedules the tasks and retries them."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,22 +6,23 @@ from pathlib import Path
 
 from trtllm_export.base.errors import ExportError, needs_extra
 from trtllm_export.base.options import Progress
-from trtllm_export.storage.versions import FileChanged
+from trtllm_export.storage.blobs import FileChanged
+from trtllm_export.stream.sinks import Sink
 from trtllm_export.stream.writer import write_weights
 from trtllm_export.targets.plan import WeightFile
 
 
-def _write_one(file: WeightFile, path: Path) -> int:
+def _write_one(file: WeightFile, place: Path | Sink) -> int:
     """A retry writes the same bytes at the same places, so it needs no tidying up first."""
     checksums: list[int] = []
-    write_weights([file], [path], lambda _, crc: checksums.append(crc))
+    write_weights([file], [place], lambda _, crc: checksums.append(crc))
     return checksums[0]
 
 
 def write_weights_on_ray(
     address: str,
     files: Sequence[WeightFile],
-    paths: Sequence[Path],
+    places: Sequence[Path | Sink],
     on_finished: Callable[[WeightFile, int], None],
     progress: Progress | None = None,
 ) -> None:
@@ -38,7 +39,7 @@ def write_weights_on_ray(
             f"there is no Ray cluster at {address}", f"{error}", "`ray start --head` prints the address."
         ) from error
     task = ray.remote(_write_one).options(scheduling_strategy="SPREAD")
-    pending = {task.remote(file, path): file for file, path in zip(files, paths, strict=True)}
+    pending = {task.remote(file, place): file for file, place in zip(files, places, strict=True)}
     done, total = 0, sum(file.size for file in files)
     try:
         while pending:
@@ -58,7 +59,7 @@ def write_weights_on_ray(
         raise ExportError(
             "a Ray task failed",
             str(cause).strip().splitlines()[0],
-            "Every node needs this release of trtllm-export, and the source and output at the same paths.",
+            "Every node needs this release of trtllm-export, and the source and output at the same paths or URLs.",
         ) from error
     finally:
         for result in pending:

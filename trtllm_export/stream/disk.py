@@ -3,10 +3,11 @@
 import ctypes
 import errno
 import os
-from typing import NamedTuple
+from pathlib import Path
 
-from trtllm_export.storage.files import named, naming
+from trtllm_export.storage.blobs import named, naming
 from trtllm_export.storage.reading import Array
+from trtllm_export.stream.sinks import Sink
 
 _LONGEST_WRITE = 1 << 19  # longer writes take larger runs of pages, which a virtual machine is slow to supply
 _fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate64", None)
@@ -23,15 +24,19 @@ def reserve(descriptor: int, size: int) -> None:
     os.ftruncate(descriptor, size)
 
 
-class Sink(NamedTuple):
-    """An open file. One without a descriptor drops what it is given, for when only the checksum is wanted."""
+class DiskSink(Sink):
+    """Fills an existing file."""
 
-    path: str = ""
-    descriptor: int | None = None
+    def __init__(self, path: Path, size: int) -> None:
+        self.path, self.descriptor = path, os.open(path, os.O_WRONLY)
+        try:
+            with naming(path):
+                reserve(self.descriptor, size)
+        except BaseException:
+            self.close()
+            raise
 
     def write(self, offset: int, block: bytes | Array) -> None:
-        if self.descriptor is None:
-            return
         data = memoryview(block if isinstance(block, bytes) else block.data).cast("B")
         try:
             while data:
@@ -40,8 +45,10 @@ class Sink(NamedTuple):
         except OSError as error:
             raise named(error, self.path) from None
 
-    def flush(self) -> None:
+    def finish(self, crc: int) -> None:
         """NFS reports a failed write on close."""
-        if self.descriptor is not None:
-            with naming(self.path):
-                os.close(os.dup(self.descriptor))
+        with naming(self.path):
+            os.close(os.dup(self.descriptor))
+
+    def close(self) -> None:
+        os.close(self.descriptor)

@@ -7,7 +7,7 @@ wants them. Only a transposed or alternating tensor is led by the target, and as
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,8 +19,8 @@ from trtllm_export.model.views import Part, View
 from trtllm_export.storage.checksums import Span, add_span
 from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overlap
 from trtllm_export.stream.bands import BandReader, cut
-from trtllm_export.stream.disk import Sink
 from trtllm_export.stream.memory import read_planned_bits
+from trtllm_export.stream.sinks import Sink
 from trtllm_export.targets.plan import PlannedTensor, WeightFile
 
 JOB_BYTES = 32 << 20
@@ -91,25 +91,38 @@ class Assembly(NamedTuple):
 Job = Scatter | Assembly
 
 
+class Placed(NamedTuple):
+    file: int
+    offset: int
+    tensor: PlannedTensor
+
+
 def divide(files: Sequence[WeightFile]) -> Iterator[Job]:
     """In the order of the files, so that pipeline stages and shards are finished one after another."""
+    return divide_tensors(
+        Placed(index, file.layout[1][name], tensor)
+        for index, file in enumerate(files)
+        for name, tensor in file.tensors.items()
+    )
+
+
+def divide_tensors(tensors: Iterable[Placed]) -> Iterator[Job]:
     routes: dict[StoredTensor, list[Route]] = defaultdict(list)
     order: list[StoredTensor | Assembly] = []
-    for index, file in enumerate(files):
-        for name, tensor in file.tensors.items():
-            view, offset = tensor.content, file.layout[1][name]
-            if not isinstance(view, View):
-                continue
-            if any(part.transposed or part.spacing != (1, 1) or len(part.columns) != view.width for part in view.parts):
-                row_bytes = tensor.size // tensor.shape[0]
-                pieces = cut(range(tensor.shape[0]), max(1, ASSEMBLY_BYTES // row_bytes))
-                order += [Assembly(index, offset + rows.start * row_bytes, tensor, rows) for rows in pieces]
-                continue
-            row_bytes = view.width * DTYPES[tensor.dtype].size
-            for part in view.parts:
-                if part.tensor not in routes:
-                    order.append(part.tensor)
-                routes[part.tensor].append(Route(index, offset + part.top * row_bytes, tensor.dtype, part))
+    for index, offset, tensor in tensors:
+        view = tensor.content
+        if not isinstance(view, View):
+            continue
+        if any(part.transposed or part.spacing != (1, 1) or len(part.columns) != view.width for part in view.parts):
+            row_bytes = tensor.size // tensor.shape[0]
+            pieces = cut(range(tensor.shape[0]), max(1, ASSEMBLY_BYTES // row_bytes))
+            order += [Assembly(index, offset + rows.start * row_bytes, tensor, rows) for rows in pieces]
+            continue
+        row_bytes = view.width * DTYPES[tensor.dtype].size
+        for part in view.parts:
+            if part.tensor not in routes:
+                order.append(part.tensor)
+            routes[part.tensor].append(Route(index, offset + part.top * row_bytes, tensor.dtype, part))
     for item in order:
         if isinstance(item, Assembly):
             yield item

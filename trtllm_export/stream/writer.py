@@ -5,38 +5,46 @@ from __future__ import annotations
 import os
 import struct
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TypeVar
 
-from isal.isal_zlib import crc32
+from isal.isal_zlib import crc32, crc32_combine
 
 from trtllm_export.base.options import Progress
 from trtllm_export.model.views import View
-from trtllm_export.storage.checksums import Span, add_span, sparse_crc, verify_storage
-from trtllm_export.storage.files import naming
+from trtllm_export.storage.checksums import Span, add_span, merged_spans, sparse_crc, verify_storage
 from trtllm_export.storage.tensors import Locator, Storage
-from trtllm_export.stream.disk import Sink, reserve
+from trtllm_export.stream import windows
+from trtllm_export.stream.disk import DiskSink
 from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide
+from trtllm_export.stream.sinks import Sink
 from trtllm_export.targets.plan import WeightFile
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_Finished = Generator[tuple[int, int], None, None]  # the index of a file, and its CRC-32
 _MOST_THREADS = 8  # memory bandwidth is spent by then, and each thread's buffers count against our memory
+_REMOTE_THREADS = 6
 
 
-def in_order(work: Callable[[Item], Result], items: Iterable[Item]) -> Generator[tuple[Item, Result], None, None]:
-    """Like Executor.map, but only a few items are under way at once, so memory stays flat and Ctrl-C is prompt."""
+def in_order(
+    work: Callable[[Item], Result], items: Iterable[Item], is_remote: bool = False
+) -> Generator[tuple[Item, Result], None, None]:
+    """Like Executor.map, but only a few items are under way at once, so memory stays flat and Ctrl-C is prompt.
+
+    Work on a store mostly waits, so it gets more threads than cores, and its results are large, so few queue.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = max(2, min(cores, _MOST_THREADS))
+    threads = _REMOTE_THREADS if is_remote else max(2, min(cores, _MOST_THREADS))
     pool = ThreadPoolExecutor(threads)
     pending: deque[tuple[Item, Future[Result]]] = deque()
     try:
         for item in items:
             pending.append((item, pool.submit(work, item)))
-            if len(pending) > 8 * threads:
+            if len(pending) > (threads if is_remote else 8 * threads):
                 yield pending[0][0], pending.popleft()[1].result()
         while pending:
             yield pending[0][0], pending.popleft()[1].result()
@@ -88,13 +96,16 @@ class _Ledger:
 
 def write_weights(
     files: Sequence[WeightFile],
-    paths: Sequence[Path],
+    places: Sequence[Path | Sink],
     on_finished: Callable[[WeightFile, int], None],
     progress: Progress | None = None,
 ) -> None:
-    """Fill the existing files at `paths`. `on_finished` gets each one, with its CRC-32, as soon as it is whole."""
+    """Fill sinks, or existing files. `on_finished` gets each one, with its CRC-32, as soon as it is whole."""
     with ExitStack() as stack:
-        sinks = [stack.enter_context(_opened(path, file.size)) for file, path in zip(files, paths, strict=True)]
+        sinks = [
+            stack.enter_context(closing(place if isinstance(place, Sink) else DiskSink(place, file.size)))
+            for file, place in zip(files, places, strict=True)
+        ]
         for file, crc in stack.enter_context(closing(stream_weights(files, sinks, progress))):
             on_finished(file, crc)
 
@@ -102,41 +113,75 @@ def write_weights(
 def stream_weights(
     files: Sequence[WeightFile], sinks: Sequence[Sink], progress: Progress | None = None
 ) -> Generator[tuple[WeightFile, int], None, None]:
-    """Yield each file, with its CRC-32, as soon as its sink has all of it. Padding is never written."""
-    jobs = list(divide(files))
-    ledger, done, total = _Ledger(jobs), 0, sum(file.size for file in files)
-    constants = [_write_constants(file, sink) for file, sink in zip(files, sinks, strict=True)]
+    """Yield each file, with its CRC-32, as soon as its sink has all of it."""
+    done, total = 0, sum(file.size for file in files)
 
-    def finished(index: int) -> tuple[WeightFile, int]:
-        sinks[index].flush()
-        return files[index], sparse_crc(files[index].size, [*constants[index], *ledger.written.pop(index, ())])
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        if progress:
+            progress(done, total)
 
+    parts = [part for file in files for tensor in file.tensors.values() for part in windows.parts_of(tensor)]
+    by_windows = any(sink.is_sequential for sink in sinks) or any(part.tensor.is_remote for part in parts)
     with ExitStack() as stack:
-        if any(route.part.update for job in jobs if isinstance(job, Scatter) for route in job.routes):
+        if any(part.update for part in parts):
             from threadpoolctl import threadpool_limits
 
             stack.enter_context(threadpool_limits(1, "blas"))  # our own threads already fill the cores
-        if progress:
-            progress(0, total)
-        yield from map(finished, ledger.idle(len(files)))
-        for job, outcome in stack.enter_context(closing(in_order(lambda job: job.run(sinks), jobs))):
+        del parts
+        advance(0)
+        stream = (_by_windows if by_windows else _by_source)(files, sinks, advance)
+        for index, crc in stack.enter_context(closing(stream)):
+            sinks[index].finish(crc)
+            yield files[index], crc
+    advance(total - done)
+
+
+def _by_source(files: Sequence[WeightFile], sinks: Sequence[Sink], advance: Callable[[int], None]) -> _Finished:
+    """Each byte of the source is read once, and goes to wherever it belongs. Padding is never written."""
+    jobs = list(divide(files))
+    ledger = _Ledger(jobs)
+    constants = [_write_constants(file, sink) for file, sink in zip(files, sinks, strict=True)]
+
+    def finished(index: int) -> tuple[int, int]:
+        return index, sparse_crc(files[index].size, [*constants[index], *ledger.written.pop(index, ())])
+
+    yield from map(finished, ledger.idle(len(files)))
+    with closing(in_order(lambda job: job.run(sinks), jobs)) as outcomes:
+        for job, outcome in outcomes:
             yield from map(finished, ledger.record(job, outcome))
-            done += sum(span.size for _, spans in outcome.written for span in spans)
-            if progress:
-                progress(done, total)
-    if progress:
-        progress(total, total)
+            advance(sum(span.size for _, spans in outcome.written for span in spans))
 
 
-@contextmanager
-def _opened(path: Path, size: int) -> Iterator[Sink]:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        with naming(path):
-            reserve(descriptor, size)
-        yield Sink(str(path), descriptor)
-    finally:
-        os.close(descriptor)
+def _by_windows(files: Sequence[WeightFile], sinks: Sequence[Sink], advance: Callable[[int], None]) -> _Finished:
+    for group in windows.written_together(files, sinks):
+        crcs = _write_together([files[index] for index in group], [sinks[index] for index in group], advance)
+        yield from zip(group, crcs, strict=True)
+
+
+def _write_together(files: list[WeightFile], sinks: list[Sink], advance: Callable[[int], None]) -> list[int]:
+    """From start to end. Returns their CRC-32 once every storage that fed them has matched its own."""
+    headers = [file.layout[0] for file in files]
+    for sink, header in zip(sinks, headers, strict=True):
+        sink.start(windows.SINK_BYTES // len(sinks))
+        sink.write(0, header)
+    sizes, crcs = list(map(len, headers)), list(map(crc32, headers))
+    unverified: dict[Storage, tuple[str, list[Span]]] = {}
+    with closing(in_order(lambda it: windows.fill(it, len(files)), windows.windows(files), is_remote=True)) as filled:
+        for _, (blocks, seen) in filled:
+            for (storage, name), spans in seen.items():
+                spans = merged_spans([*unverified.pop(storage, (name, []))[1], *spans])
+                if sum(span.size for span in spans) == storage.file.size:
+                    verify_storage(storage, name, spans)
+                elif storage.crc is not None and not storage.verified:
+                    unverified[storage] = name, spans
+            for index, (block, crc) in enumerate(blocks):
+                sinks[index].write(sizes[index], block)
+                sizes[index], crcs[index] = sizes[index] + len(block), crc32_combine(crcs[index], crc, len(block))
+            advance(sum(len(block) for block, _ in blocks))
+    list(in_order(lambda storage: verify_storage(storage, *unverified[storage]), unverified, is_remote=True))
+    return crcs
 
 
 def _write_constants(file: WeightFile, sink: Sink) -> list[Span]:

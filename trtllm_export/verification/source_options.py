@@ -6,20 +6,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, cast
 
-from trtllm_export.base.errors import listing
+from trtllm_export.base.arguments import is_store_url
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.base.options import PathArg, SourceOptions, select
 from trtllm_export.output.manifest import Manifest, read_manifest
 from trtllm_export.runtime.engines.folder import is_engine
 from trtllm_export.runtime.opening import TOKENIZER_OPTIONS, local_path, weight_options
 from trtllm_export.sources.locate import canonical_name
 from trtllm_export.sources.trtllm.checkpoint import open_trtllm_checkpoint
+from trtllm_export.storage.places import folder_at
 
 
 def _format_of(location: PathArg) -> Literal["trtllm", "hf", "nemo"]:
     path = local_path(location)
     if is_engine(path) or open_trtllm_checkpoint(path):
         return "trtllm"
-    return "hf" if (path / "config.json").is_file() else "nemo"
+    return "hf" if folder_at(path).file("config.json") else "nemo"
 
 
 def preferred_format(facing: PathArg) -> Literal["hf", "trtllm"]:
@@ -79,7 +81,13 @@ def _recorded_table(manifest: Manifest | None, cleanup: ExitStack) -> PathArg | 
 
 def _merged(recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     tokenizer = str(recorded.get("tokenizer", ""))
-    gone = os.path.isabs(tokenizer) and not os.path.exists(tokenizer)  # the export still has its copy
+    # The export still has its copy. A URL in its export.json is a stranger's word, and is never followed.
+    gone = is_store_url(tokenizer) or (os.path.isabs(tokenizer) and not os.path.exists(tokenizer))
+    if is_store_url(lora := str(recorded.get("lora", ""))) and "lora" not in given:
+        raise ExportError(
+            "the export was made with an adapter in an object store",
+            f"A URL that only a checkpoint names is never followed. Pass it yourself: --lora {lora}",
+        )
     if gone or given.keys() & TOKENIZER_OPTIONS:
         recorded = {name: value for name, value in recorded.items() if name not in TOKENIZER_OPTIONS}
     return recorded | given | {"overrides": {**recorded.get("overrides", {}), **given.get("overrides", {})}}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtllm_export.base.arguments import require_local
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
 from trtllm_export.deploy.serving.llm_options import LlmOptions
@@ -61,6 +62,7 @@ def is_hub_folder(path: Path) -> bool:
 
 
 def open_deployment(model: PathArg, tp: int | None, pp: int | None, tokenizer: PathArg | None) -> Deployment:
+    require_local(model, "TensorRT-LLM")
     path = Path(model)
     if is_engine(path):
         engine = open_engine(path)

@@ -3,7 +3,7 @@
 from trtllm_export.base import limits
 from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.documents import read_json, typed
-from trtllm_export.storage.files import File, Folder
+from trtllm_export.storage.files import File, Folder, read_each
 from trtllm_export.storage.pickles import parsing
 from trtllm_export.storage.safetensors import read_safetensors
 from trtllm_export.storage.tensors import StoredTensor, Weights
@@ -31,8 +31,7 @@ def read_hf_weights(folder: Folder, stated: str | None = None) -> Weights:
         )
     is_safetensors = str(files[0]).endswith(".safetensors")
     weights = Weights("safetensors" if is_safetensors else "torch", {}, files)
-    for file in files:
-        tensors = read_safetensors(file) if is_safetensors else _read_torch(file)
+    for tensors in read_each(read_safetensors if is_safetensors else _read_torch, files):
         if twice := tensors.keys() & weights.tensors.keys():
             raise damaged(folder, f"{min(twice)} is stored in two files")
         weights.tensors |= tensors

@@ -13,8 +13,10 @@ from trtllm_export.model.tables.slots import LinearKey
 from trtllm_export.sources.megatron.weights import SITES, bare_name
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
+from trtllm_export.storage.remote import prefetched
 from trtllm_export.storage.torch_zip import TorchFile, is_tensor
 
+_PREFETCH_BYTES = 128 << 20
 _KEY = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.*)\._extra_state/shard_([\d.]+)_[\d.]+")
 
 
@@ -27,6 +29,11 @@ class StoredScales(NamedTuple):
 
 def read_stored_scales(extra_state: dict[str, File]) -> dict[LinearKey, StoredScales]:
     """Linears that never ran in FP8 are left out."""
+    with prefetched(extra_state.values(), _PREFETCH_BYTES):
+        return _read_scales(extra_state)
+
+
+def _read_scales(extra_state: dict[str, File]) -> dict[LinearKey, StoredScales]:
     scales = {}
     for name, file in extra_state.items():
         match = _KEY.fullmatch(bare_name(name))

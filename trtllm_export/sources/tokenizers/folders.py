@@ -20,6 +20,7 @@ from trtllm_export.sources.tokenizers.tokenizer import NoTokenizer, Tokenizer
 from trtllm_export.sources.tokenizers.vocabulary import Frame, Vocabulary, decode_json, read_bytes
 from trtllm_export.sources.tokenizers.wordpiece import WordPieceVocabulary, bert_normalizer
 from trtllm_export.storage.files import DiskFolder, File, Folder
+from trtllm_export.storage.places import Place, as_place, entry_at, folder_at, split_place
 
 # In order of preference.
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json", "vocab.txt")
@@ -39,15 +40,15 @@ USUAL_NAMES = {
 def open_tokenizer(path_or_hub_name: str | os.PathLike[str]) -> Tokenizer:
     """A Hugging Face folder or hub name, an export, or a vocabulary file of any supported format."""
     name = os.fspath(path_or_hub_name)
-    path = Path(os.path.expanduser(name))
-    if os.path.isfile(path):
-        return _open_file(path)
-    if name and os.path.isdir(path):
-        folder = DiskFolder(path)
-        for candidate in (folder, *filter(None, map(folder.folder, SUBFOLDERS))):
+    place = as_place(name)
+    entry = entry_at(place) if name else None
+    if isinstance(entry, File):
+        return _open_file(entry, *split_place(place))
+    if entry:
+        for candidate in (entry, *filter(None, map(entry.folder, SUBFOLDERS))):
             if tokenizer := read_folder(candidate):
                 return tokenizer
-        raise NoTokenizer.because(folder, f"It has no {listing(VOCABULARY_FILES)}.")
+        raise NoTokenizer.because(entry, f"It has no {listing(VOCABULARY_FILES)}.")
     if not (hub.is_hub_name(name) if "/" in name else hub.is_repository_name(name)):
         raise ExportError(f"{name} does not exist", "Expected a tokenizer's file, folder or hub name.")
     return open_hub_tokenizer(name.removeprefix(hub.SCHEME), name, "There is no such file or folder here.")
@@ -87,17 +88,17 @@ def read_folder(folder: Folder, names: tuple[str, ...] = VOCABULARY_FILES) -> To
     return tokenizer
 
 
-def _open_file(path: Path) -> Tokenizer:
-    folder = DiskFolder(path.parent)
-    if path.name in VOCABULARY_FILES and folder.file("tokenizer_config.json"):
-        tokenizer = read_folder(folder, (path.name,))
+def _open_file(file: File, parent: Place, name: str) -> Tokenizer:
+    folder = folder_at(parent)
+    if name in VOCABULARY_FILES and folder.file("tokenizer_config.json"):
+        tokenizer = read_folder(folder, (name,))
         assert tokenizer is not None
         return tokenizer
-    merges_name = re.sub(r"vocab(?!.*vocab)", "merges", path.stem) + ".txt"
+    merges_name = re.sub(r"vocab(?!.*vocab)", "merges", Path(name).stem) + ".txt"
     merges = folder.file(merges_name) or folder.file("merges.txt")
-    vocabulary = read_vocabulary(File.at(path), merges)
+    vocabulary = read_vocabulary(file, merges)
     if vocabulary is None:
-        raise ExportError(f"{path} is only half of a tokenizer", f"Put its {merges_name} beside it.")
+        raise ExportError(f"{file} is only half of a tokenizer", f"Put its {merges_name} beside it.")
     return bare_tokenizer(vocabulary)
 
 

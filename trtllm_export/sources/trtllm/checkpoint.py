@@ -1,7 +1,6 @@
 """A TensorRT-LLM checkpoint as any tool wrote it: a folder, or ModelOpt's .qnemo archive. No weight is read."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from trtllm_export.base.errors import ExportError
@@ -10,6 +9,7 @@ from trtllm_export.sources.trtllm.config import STACKS, ModelConfig
 from trtllm_export.storage.archive import open_archive, open_in_place
 from trtllm_export.storage.documents import read_json, typed
 from trtllm_export.storage.files import File, Folder
+from trtllm_export.storage.places import Place, as_place, entry_at
 
 # Where this toolkit, NeMo 2 and NeMo 1 leave the tokenizer.
 TOKENIZER_FOLDERS = ("tokenizer", "huggingface_tokenizer", "nemo_context")
@@ -37,7 +37,7 @@ class Component:
 
 @dataclass(frozen=True)
 class TrtllmCheckpoint:
-    path: Path
+    path: Place
     root: Folder
     parts: dict[str, Component]  # by subfolder: "" alone, or "encoder" and "decoder"
 
@@ -51,7 +51,7 @@ class TrtllmCheckpoint:
 
     @property
     def format(self) -> Literal["trtllm", "qnemo"]:
-        return "qnemo" if self.model.from_modelopt or self.path.suffix == ".qnemo" else "trtllm"
+        return "qnemo" if self.model.from_modelopt or str(self.path).endswith(".qnemo") else "trtllm"
 
     @property
     def tp(self) -> int:
@@ -98,8 +98,9 @@ def main_part(parts: dict[str, Component]) -> Component:
 
 def open_trtllm_checkpoint(path: PathArg) -> TrtllmCheckpoint | None:
     """None for anything else, such as a NeMo checkpoint, a Hugging Face folder, an engine or a hub name."""
-    path = Path(path).expanduser()
-    root = open_archive(File.at(path)) if path.suffix == ".qnemo" and path.is_file() else open_in_place(path)
+    path = as_place(path)
+    archive = entry_at(path) if str(path).endswith(".qnemo") else None
+    root = open_archive(archive) if isinstance(archive, File) else open_in_place(path)
     if root is None:
         return None
     if all(root.file(f"{stack}/config.json") for stack in STACKS):

@@ -1,0 +1,199 @@
+"""Sources in a bucket give what local ones do."""
+
+import json
+import traceback
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import s3
+from benchmarks.s3 import Answer
+from benchmarks.synthetic import LAYERS, Model
+from tests.conversion.helpers import TINY, contents, export, invoke, make, packed, unpacked
+from tests.support import LLAMA_NEMO1, LLAMA_NEMO2, SAMPLES
+from trtllm_export import ExportError, convert, generate, inspect, verify
+
+MANIFEST = ["export.json"]
+
+
+def assert_same(url, path, tmp_path, **options):
+    ours = convert(url, tmp_path / "remote", **options).out
+    assert contents(ours, MANIFEST) == contents(convert(path, tmp_path / "local", **options).out, MANIFEST)
+    return json.loads((ours / "export.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("sample", "options"),
+    [
+        ("llama2/nemo1.nemo", {"tp": 2, "pp": 2}),
+        ("llama2/zarr.nemo", {"format": "hf", "dtype": "float16"}),
+        ("llama2/legacy-fast-swiglu-tp2pp2.nemo", {"tp": 2}),
+        ("llama31/nemo2-fp8-pickle", {"quantize": "fp8", "tp": 2}),
+        ("t5/relative-tp2.nemo", {"tp": 2}),
+        ("gpt2b/legacy-tp2.nemo", {}),
+    ],
+)
+def test_every_storage(sample, options, store, tmp_path):
+    url = store.upload(SAMPLES / sample)
+    assert assert_same(url, SAMPLES / sample, tmp_path, **options)["source"] == url
+
+
+def test_windows_far_smaller_than_the_tensors(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("trtllm_export.stream.windows.WINDOW_BYTES", 3000)
+    for module in ("storage.tensors", "storage.torch_dist", "stream.windows"):
+        monkeypatch.setattr(f"trtllm_export.{module}.SMALL_CHUNK", 0)
+    source = make(tmp_path / "source", Model(experts=2), tp=2)
+    assert_same(store.upload(source), source, tmp_path, tp=4, ep=2, no_tokenizer=True)
+
+
+def test_gzip_a_part_of_a_checkpoint_and_a_run_folder(store, tmp_path):
+    archive = packed(unpacked(LLAMA_NEMO1, tmp_path / "unpacked"), tmp_path / "packed.nemo", mode="w:gz")
+    assert_same(store.upload(archive), archive, tmp_path)
+    for step in (9, 10):
+        url = store.upload(LLAMA_NEMO2, f"run/checkpoints/llama--val_loss=1.5 step={step}")
+    assert inspect(store.url("run/")).source == inspect(f"{url}/weights").source == url
+
+
+def test_an_adapter_and_a_tokenizer(store, tmp_path):
+    lora, tokenizer = SAMPLES / "llama31/nemo2-lora", LLAMA_NEMO2 / "context/nemo_tokenizer"
+    local = convert(LLAMA_NEMO2, tmp_path / "local", lora=lora, tokenizer=tokenizer).out
+    urls = {"lora": store.upload(lora), "tokenizer": store.upload(tokenizer) + "/tokenizer.json"}
+    remote = convert(LLAMA_NEMO2, tmp_path / "remote", **urls).out
+    assert contents(remote, MANIFEST) == contents(local, MANIFEST)
+    store.proxy.reset()
+    with pytest.raises(ExportError, match="never followed"):
+        verify(remote, LLAMA_NEMO2)
+    assert not store.proxy.log
+    assert verify(remote, LLAMA_NEMO2, lora=urls["lora"]).passed
+
+
+@pytest.mark.parametrize("format", ["trtllm", "hf"])
+def test_verify_and_generate(format, store, tmp_path):
+    local = convert(LLAMA_NEMO1, tmp_path / "out", format=format).out
+    url = store.upload(local)
+    result = verify(url, store.upload(LLAMA_NEMO1))
+    assert result.passed and "match export.json" in result.checks["checksums"]
+    ours, theirs = (generate(model, "Hello", max_new_tokens=3, greedy=True).completions[0] for model in (url, local))
+    assert ours.text == theirs.text
+
+
+def test_chunks_are_coalesced_and_optimizer_state_is_never_fetched(store, tmp_path):
+    model, marker = Model(layers=20, experts=8), torch.full((8192,), 7.0)
+    tensors = {}
+    for number, (name, tensor) in enumerate(model.random_tensors().items()):
+        tensors |= {name: tensor, f"optimizer.state.exp_avg.{number}": marker}
+    source = make(tmp_path / "source", model, tensors)
+    archive = packed(source, tmp_path / "model.nemo")
+    export(store.upload(archive), tmp_path / "out")
+    data, ranges = archive.read_bytes(), store.ranges_read("model.nemo")
+    assert not any(marker[:600].numpy().tobytes() in data[it.start : it.stop] for it in ranges)
+    assert len(ranges) < 60 < data.count(b"data.pkl") / 10
+
+
+def test_a_listing_of_many_pages(store, tmp_path):
+    def two_at_a_time(request, forward):
+        if "list-type" in request.path:
+            request = store.signed(replace(request, path=f"{request.path}&max-keys=2"))
+        return forward(request)
+
+    store.proxy.fault = two_at_a_time
+    assert_same(store.upload(LLAMA_NEMO2), LLAMA_NEMO2, tmp_path)
+    assert any("continuation-token" in request.path for request in store.proxy.log)
+
+
+@pytest.mark.parametrize("server_ignores_conditions", [False, True])
+def test_a_source_that_changes_is_refused(server_ignores_conditions, store, tmp_path):
+    url, data = store.upload(LLAMA_NEMO1), LLAMA_NEMO1.read_bytes()
+
+    def answer_from_the_new_version(request, forward):
+        if request.method != "GET":
+            return forward(request)
+        key = request.path.split("/", 2)[2]
+        whole = store.client.get_object(Bucket=s3.BUCKET, Key=key, Range=request.headers["range"])
+        return Answer(206, whole["ResponseMetadata"]["HTTPHeaders"], whole["Body"].read())
+
+    def change(done, total):
+        store.put("nemo1.nemo", data[:-1] + b"!")
+        if server_ignores_conditions:
+            store.proxy.fault = answer_from_the_new_version
+
+    with pytest.raises(ExportError, match=f"{url} changed while it was being read"):
+        convert(url, tmp_path / "out", progress=change)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("small_chunk", [0, 1 << 18])
+def test_every_check_stays_on(small_chunk, store, tmp_path, monkeypatch):
+    monkeypatch.setattr("trtllm_export.stream.windows.SMALL_CHUNK", small_chunk)
+    tensors, name = TINY.random_tensors(), f"{LAYERS}mlp.linear_fc1.weight"
+    source = make(tmp_path / "source", tensors=tensors)
+    row = tensors[name][0, -1].view(torch.uint8).numpy().tobytes()  # which rank 0 does not hold
+    for file in source.rglob("*.distcp"):
+        file.write_bytes(file.read_bytes().replace(row, bytes(len(row))))
+    for ranks in (None, [0]):
+        with pytest.raises(ExportError, match=r"CRC-32 of .*linear_fc1"):
+            export(store.upload(source), tmp_path / "out", tp=2, ranks=ranks)
+    tensors[name][0, 0, 0] = torch.nan
+    with pytest.raises(ExportError, match="holds NaN"):
+        export(store.upload(make(tmp_path / "diverged", tensors=tensors)), tmp_path / "other")
+
+
+FAULTS = {
+    "throttled": lambda answer: Answer(503, {}, b"<Error><Code>SlowDown</Code></Error>"),
+    "too many requests": lambda answer: Answer(429, {}, b""),
+    "dropped": lambda answer: None,
+    "cut": lambda answer: replace(answer, cut_at=len(answer.body) // 2),
+    "short": lambda answer: replace(answer, body=answer.body[:-1]) if answer.status == 206 else answer,
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_request_may_fail_once(fault, store, tmp_path):
+    url, tries = store.upload(LLAMA_NEMO2), Counter()
+
+    def fail_first(request, forward):
+        # A read that is taken up where it was cut has the same end.
+        tries[key := (request.method, request.path, request.headers.get("range", "").partition("-")[2])] += 1
+        return FAULTS[fault](forward(request)) if tries[key] == 1 else forward(request)
+
+    store.proxy.fault = fail_first
+    assert_same(url, LLAMA_NEMO2, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (Answer(400, {}, b"<Error><Code>ExpiredToken</Code><Token-0>SESSION</Token-0></Error>"), "have expired"),
+        (Answer(403, {}, f"<Error><Code>AccessDenied</Code>{s3.KEY}</Error>".encode()), "403 AccessDenied"),
+        (Answer(503, {}, b"<Error><Code>SlowDown</Code></Error>"), "503 SlowDown"),
+        (Answer(301, {}, b"<Error><Code>PermanentRedirect</Code></Error>"), "region"),
+        (None, "connection failed"),
+    ],
+)
+def test_a_lasting_failure_is_named_without_a_secret(answer, words, store, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "SESSION")
+    store.proxy.fault = lambda request, forward: answer
+    with pytest.raises(ExportError, match=words) as raised:
+        inspect(store.url("tokenizer/model.nemo"))
+    shown = "".join(traceback.format_exception(raised.value)).replace("AWS_SESSION_TOKEN", "")
+    assert store.top in shown and not any(secret in shown for secret in ("SESSION", s3.KEY, s3.SECRET))
+
+
+def test_mistakes(store, monkeypatch):
+    for url, words in {
+        store.url("absent.nemo"): "does not exist",
+        "s3://absent/model": "no such bucket",
+        "s3://": "names no object",
+        store.url("a//b"): "names no object",
+        "s3://key:SECRET@models/model": "may hold a secret",
+        "s3://models/model?sig=SECRET": "may hold a secret",
+    }.items():
+        result = invoke("inspect", url)
+        assert result.exit_code == 1 and words in result.stderr and "SECRET" not in result.stderr, result.stderr
+    for command in ("build", "serve"):
+        options = ["-o", "engine"] if command == "build" else []
+        assert "reads only local files" in invoke(command, store.url("model"), *options).stderr
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert "403 SignatureDoesNotMatch" in invoke("inspect", store.url("model")).stderr

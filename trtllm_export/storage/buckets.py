@@ -1,0 +1,179 @@
+"""A bucket of S3, Google Cloud Storage or Azure, through obstore, which signs requests and retries them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from trtllm_export.base.errors import ExportError, needs_extra
+from trtllm_export.storage.blobs import FileChanged, changed_while_read
+from trtllm_export.storage.files import File, Folder
+from trtllm_export.storage.remote import RemoteBlob, RemoteFolder
+from trtllm_export.storage.requests import StoreError
+from trtllm_export.storage.store_errors import explain
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+    from obstore.store import RetryConfig
+
+RETRIES: RetryConfig = {"max_retries": 10}  # with backoff from 0.1 s to 15 s, for 3 minutes at most
+_SETTINGS = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how the names of each store's variables begin
+
+
+class Bucket:
+    """Other processes get it by its URL, and use their own credentials."""
+
+    def __init__(self, url: str, settings: dict[str, str]) -> None:
+        self.url, self.scheme = url, url.partition(":")[0]
+        with needs_extra("cloud", url):
+            import obstore
+        self._obstore, self._errors = obstore, obstore.exceptions
+        options: Any = {}
+        if any(value.startswith("http://") for name, value in settings.items() if "ENDPOINT" in name):
+            options["allow_http"] = True
+        if f"{_SETTINGS[self.scheme]}TIMEOUT" not in settings:
+            options["timeout"] = "5m"  # the default of 30 s is too short for a large part on a shared link
+        with self._request("", "opened"):
+            self._client = obstore.store.from_url(url, client_options=options, retry_config=RETRIES)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bucket, (self.url,)
+
+    @contextmanager
+    def _request(self, key: str, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (self._errors.BaseError, OSError, ValueError) as error:
+            # From None, since a traceback would show the store's answer, which can quote a token.
+            raise explain(f"{self.url}/{key}".rstrip("/"), action, str(error)) from None
+
+    def _file(self, meta: ObjectMeta) -> File:
+        url = f"{self.url}/{meta['path']}"
+        if not meta["e_tag"]:
+            raise StoreError(f"{url} has no ETag, so a change to it would go unnoticed", "Download it instead.")
+        return RemoteBlob(url, meta["e_tag"].strip('"'), meta["size"], self, meta["path"]).as_file()
+
+    def folder(self, key: str) -> RemoteFolder:
+        return RemoteFolder(f"{self.url}/{key}".rstrip("/"), self, f"{key}/" if key else "")
+
+    def file(self, key: str) -> File | None:
+        with self._request(key, "read"):
+            try:
+                return self._file(self._client.head(key))
+            except FileNotFoundError:
+                return None
+
+    def entry(self, key: str) -> File | Folder | None:
+        refusal = None
+        try:
+            file = self.file(key) if key else None
+        except StoreError as error:
+            if error.status is None:
+                raise
+            file, refusal = None, error  # a listing may be allowed, and if not, its answer says why
+        if file and file.size:  # some tools mark a folder with an empty object
+            return file
+        if (folder := self.folder(key)).names():
+            return folder
+        if refusal:
+            raise refusal
+        return None
+
+    def children(self, prefix: str) -> dict[str, File | None]:
+        with self._request(prefix, "listed"):
+            listed = self._list(prefix)
+        children: dict[str, File | None] = {meta["path"]: self._file(meta) for meta in listed["objects"]}
+        children |= dict.fromkeys(listed["common_prefixes"])
+        return {key[len(prefix) :]: child for key, child in children.items() if len(key) > len(prefix)}
+
+    def _list(self, prefix: str, retries: int = 3) -> Any:
+        """The client follows the pages, but does not retry one that is cut off."""
+        try:
+            return self._client.list_with_delimiter(prefix or None)
+        except self._errors.GenericError as error:
+            if not retries or "list response body" not in str(error):
+                raise
+        return self._list(prefix, retries - 1)
+
+    def fetch(self, blob: RemoteBlob, start: int, stop: int) -> memoryview:
+        with self._request(blob.key, "read"):
+            try:
+                answer = self._client.get(blob.key, options={"range": (start, stop), "if_match": f'"{blob.version}"'})
+            except (self._errors.PreconditionError, FileNotFoundError):
+                raise changed_while_read(blob.path) from None
+            if self._file(answer.meta).blob != blob:  # a server may ignore If-Match
+                raise changed_while_read(blob.path)
+            return memoryview(answer.bytes())
+
+    def is_current(self, blob: RemoteBlob) -> bool:
+        return (file := self.file(blob.key)) is not None and file.blob == blob
+
+    def put(self, key: str, data: bytes, replacing: File | None) -> None:
+        """Raises FileChanged unless what is there is `replacing`. The store decides that, so there is no race."""
+        mode: Any = "create"
+        with self._request(key, "written"):
+            try:
+                if replacing:  # Google's condition is on a generation, which a listing does not give
+                    meta = self._client.head(key)
+                    mode = {"e_tag": f'"{replacing.blob.version}"', "version": meta["version"]}
+                    if self._file(meta).blob != replacing.blob:
+                        raise FileNotFoundError(key)
+                self._client.put(key, data, mode=mode)
+            except (self._errors.AlreadyExistsError, self._errors.PreconditionError, FileNotFoundError):
+                raise FileChanged(
+                    f"{self.url}/{key} was written by something else meanwhile", "Run the same command again."
+                ) from None
+
+    def overwrite(self, key: str, data: bytes) -> None:
+        with self._request(key, "written"):
+            self._client.put(key, data)
+
+    def delete(self, key: str) -> None:
+        with self._request(key, "deleted"):
+            try:
+                self._client.delete(key)
+            except FileNotFoundError:
+                return
+
+    def upload(self, key: str, part_bytes: int, parts_at_once: int) -> Upload:
+        return Upload(self, key, part_bytes, parts_at_once)
+
+
+class Upload:
+    """A multipart upload, written from start to end. Nothing shows at its key until `complete`."""
+
+    def __init__(self, bucket: Bucket, key: str, part_bytes: int, parts_at_once: int) -> None:
+        self._bucket, self._key = bucket, key
+        self._writer = bucket._obstore.open_writer(
+            bucket._client, key, buffer_size=part_bytes, max_concurrency=parts_at_once
+        )
+
+    def write(self, data: bytes | memoryview) -> int:
+        with self._bucket._request(self._key, "written"):
+            self._writer.write(data)
+        return len(data)
+
+    def complete(self) -> None:
+        with self._bucket._request(self._key, "written"):
+            self._writer.close()
+
+
+def _bucket(url: str) -> Bucket:
+    start = _SETTINGS[url.partition(":")[0]]
+    return _connected(url, tuple(item for item in os.environ.items() if item[0].startswith(start)))
+
+
+@lru_cache(maxsize=16)
+def _connected(url: str, settings: tuple[tuple[str, str], ...]) -> Bucket:
+    return Bucket(url, dict(settings))
+
+
+def bucket_and_key(url: str) -> tuple[Bucket, str]:
+    match = re.fullmatch(r"(\w+://[^/]+)/?(.*?)/*", url, re.DOTALL)
+    if match is None or (match[2] and {"", ".", ".."} & set(match[2].split("/"))):
+        raise ExportError(f"{url} names no object or prefix", "Expected s3://BUCKET/PATH, with no empty, . or .. part.")
+    return _bucket(match[1]), match[2]

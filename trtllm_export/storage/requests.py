@@ -1,0 +1,33 @@
+"""A request to a store spends its time waiting, so many are made at once."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
+from threading import current_thread
+from typing import TypeVar
+
+from trtllm_export.base.errors import ExportError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_NAME = "request"
+_pool = ThreadPoolExecutor(64, _NAME)  # its threads start when they are needed
+
+
+class StoreError(ExportError):
+    """A store refused or failed a request, which says nothing about the checkpoint."""
+
+    status: int | None = None  # of HTTP, if there was an answer
+
+
+def concurrently(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Like `map`. What is read counts as read by the calling thread."""
+    if len(items) < 2 or current_thread().name.startswith(_NAME):  # the pool must not wait for itself
+        return [request(item) for item in items]
+    futures = [_pool.submit(copy_context().run, request, item) for item in items]
+    try:
+        wait(futures, return_when="FIRST_EXCEPTION")
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
