@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.suites import Suites
 
 ROOT = Path(__file__).parent.parent
-NAMES = ["convert", "storage", "planning", "verify", "generate", "interfaces", "scale"]
+NAMES = ["convert", "storage", "families", "planning", "verify", "generate", "interfaces", "scale"]
 
 
 def main():

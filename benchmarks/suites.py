@@ -93,6 +93,16 @@ class Suites:
                 runs = self.race(self.converting(source, "--tp", 2, *flags), self.converting(source, "--tp", 2))
                 row(name, *against(*runs), "the plain export")
 
+    def families(self):
+        """A hybrid, 256 experts with latent attention, and GPT-OSS, at 3 GB; and verify on one layer of 6 GB."""
+        row = table("families", "Case", "Ours", "Peak", "cp", "Ours / cp")
+        for name in ("hybrid", "latent", "gpt-oss", "gpt-oss-2048"):
+            with self.made(name) as source:
+                row(name, *against(*self.beside_cp(source, "--format", "hf")))
+        with self.made("one-wide-layer") as source, self.exported(source, "--no-tokenizer", "--format", "hf") as kept:
+            (run,) = self.race([*TOOL, "verify", kept, "--against", source], rounds=1)
+            row("verify, one layer of 256 experts", *cost(run), "", "")
+
     def scale(self):
         """A cold cache, and ten times the layers."""
         row = table("scale", "Case", "Size", "Ours", "Peak", "cp", "Ours / cp")
