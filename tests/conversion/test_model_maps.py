@@ -4,15 +4,25 @@ from typing import get_args
 
 import pytest
 import torch
+import yaml
 
 from tests import zoo
 from tests.conversion.helpers import assert_refused, config_of, load_model
 from tests.support import LLAMA_NEMO1
 from trtllm_export import convert, verify
+from trtllm_export.model.tables.checks import problems_in
 from trtllm_export.model.tables.loading import TABLE_FOLDER, built_in_architectures
 from trtllm_export.model.tables.schema import Architecture, Layout, Role, Target
+from trtllm_export.storage.documents import read_yaml
+from trtllm_export.storage.files import File
 
 MANUAL = (Path(__file__).parents[2] / "docs/model-maps.md").read_text()
+
+
+def test_the_shipped_tables_pass_the_checks_of_a_users():
+    for path in TABLE_FOLDER.glob("*.yaml"):
+        assert read_yaml(File.at(path)) == yaml.safe_load(path.read_text())
+    assert [problem for table in built_in_architectures() for problem in problems_in(table)] == []
 
 
 def test_every_table_is_loaded():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import yaml
 
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.base.options import PathArg
@@ -48,7 +49,7 @@ class _Library:
             stated = {key: value for key, value in self.entries[name].items() if key not in self.withheld[name]}
             named = stated | {"name": name, "family": path.stem}
             architecture = typed(named, Architecture, where, "docs/model-maps.md lists the keys.")
-            if problems := problems_in(architecture):
+            if path.parent != TABLE_FOLDER and (problems := problems_in(architecture)):
                 raise ExportError(where, *problems)
             architectures.append(self._with_classes(architecture))
         return architectures
@@ -125,7 +126,8 @@ def _merge(base: Any, changes: Any) -> Any:
 
 @cache
 def _built_in() -> tuple[_Library, list[Architecture]]:
-    tables = {path: read_yaml(File.at(path)) for path in sorted(TABLE_FOLDER.glob("*.yaml"))}
+    """Every command pays for this, so it is a test that checks these files as a user's are checked."""
+    tables = {path: yaml.load(path.read_bytes(), yaml.CSafeLoader) for path in sorted(TABLE_FOLDER.glob("*.yaml"))}
     library, architectures = _Library(tables.pop(TABLE_FOLDER / "base.yaml")), []
     while tables:  # a file waits for those that it extends
         path = next(path for path, table in tables.items() if _parents(table) <= {*library.entries, *table})
