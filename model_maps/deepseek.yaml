@@ -1,6 +1,6 @@
 # GLM-4.5: DeepSeek's routing, shared expert and prediction layer, with ordinary attention.
 glm4_moe:
-  when: {norm: rms, positions: rope, gated: true, dense: false, scoring: sigmoid, choice_bias: true}
+  when: {norm: rms, positions: rope, gated: true, scoring: sigmoid, choice_bias: true}
   roles:
     moe.router: {keeps_float32: true}
     predictor.embedding:
@@ -32,12 +32,12 @@ glm4_moe:
       {vocab_size: 151552, hidden_size: 4096, intermediate_size: 10944, num_hidden_layers: 46, num_attention_heads: 96,
        num_key_value_heads: 8, max_position_embeddings: 131072, rms_norm_eps: 1.0e-5, partial_rotary_factor: 0.5,
        moe_intermediate_size: 1408, first_k_dense_replace: 1, n_routed_experts: 128, n_shared_experts: 1,
-       num_experts_per_tok: 8}
+       num_experts_per_tok: 8, norm_topk_prob: true}
 
 # DeepSeek-V3, R1 and Kimi K2.
 deepseek_v3:
   extends: glm4_moe
-  when: {mixer: latent_attention}
+  when: {mixer: latent_attention, scoring: $drop, choice_bias: $drop}
   roles:
     attn.norm: {block: latent_attention}
     latent.q:
@@ -68,8 +68,8 @@ deepseek_v3:
        mcore: self_attention.linear_proj.*, hf: self_attn.o_proj.*}
   hf:
     other_types: [kimi_k2]
-    # transformers fixes the first. Other loaders take rms_norm_eps, and Kimi K2's is the second.
-    allows: {latent_eps: [1.0e-6, 1.0e-5]}
+    # transformers fixes the first epsilon. Other loaders take rms_norm_eps, and Kimi K2's is the second.
+    allows: {latent_eps: [1.0e-6, 1.0e-5], scoring: sigmoid, choice_bias: true}
     config:
       architectures: [DeepseekV3ForCausalLM]
       model_type: deepseek_v3
@@ -85,9 +85,9 @@ deepseek_v3:
       attention_bias: $drop
       use_qk_norm: $drop
       partial_rotary_factor: $drop
-    reads: {qk_head_dim: $unused, ep_size: $unused, seq_aux: $unused, aux_loss_alpha: $unused}
+    reads: {ep_size: $unused, seq_aux: $unused, aux_loss_alpha: $unused}
     plain: {attention_bias: false, scoring_func: sigmoid, topk_method: noaux_tc, moe_layer_freq: 1}
-    harmless: {head_dim: $rotated_size, pretraining_tp: 1}
+    harmless: {head_dim: $rotated_size, qk_head_dim: $query_head_size, pretraining_tp: 1}
     defaults:
       {vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432, num_hidden_layers: 61, num_attention_heads: 128,
        num_key_value_heads: 128, max_position_embeddings: 4096, rms_norm_eps: 1.0e-6, partial_rotary_factor: $drop,

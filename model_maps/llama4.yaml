@@ -1,6 +1,6 @@
 # The text model. Its experts are stored stacked and transposed, and the router weights their input.
 llama4:
-  when: {norm: rms, positions: rope, gated: true, dense: false, weights_input: true}
+  when: {norm: rms, positions: rope, gated: true, weights_input: true}
   roles:
     mlp.gate: {hf: feed_forward.gate_proj.*}
     mlp.up: {hf: feed_forward.up_proj.*}

@@ -69,6 +69,7 @@ nemotron_h:
     predictor_layer: mtp.layers.{index}.
     optional_prefix: backbone.
     other_prefix: model.
+    stores_tied_head: true
     allows: {gated: false, scoring: sigmoid, choice_bias: true}
     config:
       architectures: [NemotronHForCausalLM]
@@ -115,4 +116,5 @@ nemotron_h:
        max_position_embeddings: 4096, hybrid_override_pattern: "ME*-", mtp_hybrid_override_pattern: "*E",
        intermediate_size: 21504, mlp_hidden_act: relu2, layer_norm_epsilon: 1.0e-5, mamba_num_heads: 128,
        mamba_head_dim: 64, ssm_state_size: 128, n_groups: 8, n_routed_experts: 8, num_experts_per_tok: 2,
-       moe_intermediate_size: 7688, moe_shared_expert_intermediate_size: 7688, hidden_act: $drop, rms_norm_eps: $drop}
+       moe_intermediate_size: 7688, moe_shared_expert_intermediate_size: 7688, norm_topk_prob: true, hidden_act: $drop,
+       rms_norm_eps: $drop}

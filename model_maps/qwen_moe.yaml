@@ -1,6 +1,6 @@
 # Qwen1.5-MoE and Qwen2-MoE: a shared expert behind a gate of its own.
 qwen2_moe:
-  when: {norm: rms, positions: rope, gated: true, dense: false, shared_gate: true}
+  when: {norm: rms, positions: rope, gated: true, shared_gate: true}
   roles:
     shared.gate: {hf: mlp.shared_expert.gate_proj.*}
     shared.up: {hf: mlp.shared_expert.up_proj.*}
@@ -20,7 +20,8 @@ qwen2_moe:
       mlp_only_layers: $dense_layers
     plain: {use_sliding_window: false}  # transformers 4 and 5 window different layers
     harmless:
-      {sliding_window: $context, max_window_layers: $layers, output_router_logits: false, router_aux_loss_coef: 0.001}
+      {sliding_window: $context, max_window_layers: $layers, layer_types: $layer_types, output_router_logits: false,
+       router_aux_loss_coef: 0.001}
     defaults:
       {vocab_size: 151936, hidden_size: 2048, intermediate_size: 5632, num_hidden_layers: 24, num_attention_heads: 16,
        num_key_value_heads: 16, max_position_embeddings: 32768, qkv_bias: true, moe_intermediate_size: 1408,
@@ -29,7 +30,8 @@ qwen2_moe:
 # Most layers mix by the gated delta rule. The others' attention has a gate on its output.
 qwen3_next:
   extends: qwen2_moe
-  when: {mixer: [attention, delta_rule], output_gate: true, qk_norm: true}
+  # The convolution shares hidden_act, and Megatron's is always SiLU.
+  when: {mixer: [attention, delta_rule], output_gate: true, qk_norm: true, activation: silu}
   roles:
     delta.norm:
       {shape: [hidden], block: delta_rule, norm: true,
@@ -94,9 +96,9 @@ qwen3_next:
       linear_conv_kernel_dim: $delta_kernel
       qkv_bias: $drop
     reads: {full_attention_interval: $attention_period, use_sliding_window: $unused}
-    allows: {activation: silu}  # the convolution shares hidden_act
     plain: {attention_bias: false, use_sliding_window: $drop}
-    harmless: {full_attention_interval: $attention_period, sliding_window: $drop, max_window_layers: $drop}
+    harmless:
+      {full_attention_interval: $attention_period, sliding_window: $drop, max_window_layers: $drop, layer_types: $drop}
     defaults:
       {num_hidden_layers: 48, num_key_value_heads: 2, head_dim: 256, partial_rotary_factor: 0.25, qkv_bias: $drop,
        full_attention_interval: 4, linear_num_key_heads: 16, linear_num_value_heads: 32, linear_key_head_dim: 128,
@@ -124,7 +126,9 @@ qwen3_5_moe:
       norm_topk_prob: $drop
       decoder_sparse_step: $drop
       mlp_only_layers: $drop
-    reads: {mlp_only_layers: $unused, mamba_ssm_dtype: $unused, mtp_use_dedicated_embeddings: $unused}
+    reads:
+      {intermediate_size: $unused, mlp_only_layers: $unused, mamba_ssm_dtype: $unused,
+       mtp_use_dedicated_embeddings: $unused}
     plain: {attn_output_gate: true}
     harmless: {mtp_num_hidden_layers: $predictors}
     defaults:

@@ -3,6 +3,7 @@
 import copy
 import shutil
 
+import pytest
 import torch
 import transformers
 
@@ -44,6 +45,7 @@ _DELTA_RULE |= {
     "linear_num_value_heads": 4,
     "linear_value_head_dim": 12,
 }
+_QWEN3_5_MOE = {key: value for key, value in _QWEN2_MOE.items() if key != "intermediate_size"} | _DELTA_RULE
 _LLAMA4 = {"head_dim": 16, "intermediate_size": 32, "intermediate_size_mlp": 128, "num_local_experts": 4}
 _LLAMA4 |= {"interleave_moe_layer_step": 2, "no_rope_layer_interval": 3, "attention_chunk_size": 16, "floor_scale": 8}
 
@@ -79,7 +81,7 @@ WITH_ENGINE = {
     "phi3 with longrope": ("phi3", SIZES | _ORIGINAL | {"rope_scaling": _LONGROPE}),
     "chatglm": ("glm", SIZES | {"head_dim": 16}),
 }
-HF_ONLY = {
+_HF_ONLY = {
     "granite": ("granite", SIZES | _GRANITE),
     "seed_oss with an output bias": ("seed_oss", SIZES | {"attention_bias": False, "attention_out_bias": True}),
     "qwen3_moe with a dense layer": ("qwen3_moe", _QWEN3_MOE | {"mlp_only_layers": [1]}),
@@ -93,14 +95,18 @@ HF_ONLY = {
     "nemotron_h with experts": ("nemotron_h", _NEMOTRON_H | _LATENT_EXPERTS | {"hybrid_override_pattern": "ME*"}),
     "qwen3_next": ("qwen3_next", _QWEN2_MOE | _DELTA_RULE),
     "qwen3_5": ("qwen3_5_text", SIZES | _DELTA_RULE),
-    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN2_MOE | _DELTA_RULE),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5_MOE),
     "llama4": ("llama4_text", SIZES | _LLAMA4),
 }
+# transformers 4 lacks some of the classes.
+HF_ONLY = {name: model for name, model in _HF_ONLY.items() if model[0] in transformers.CONFIG_MAPPING}
 MODELS = WITH_ENGINE | HF_ONLY
 
 
 def random_model(name, seed=0, **changes):
     """Norms and biases are random too, so that none can stand in for another."""
+    if name in _HF_ONLY.keys() - MODELS.keys():
+        pytest.skip(f"transformers {transformers.__version__} has no {name}")
     model_type, fields = MODELS[name]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields | changes))

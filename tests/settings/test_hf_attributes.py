@@ -17,6 +17,7 @@ OTHER_VALUES = {
     "architectures": [["Wrapped"]],
     "attention_chunk_size": [8],
     "dtype": ["bfloat16"],
+    "full_attention_interval": [2],
     "head_dim": [8],
     "is_causal": [False],
     "max_window_layers": [0, 1],
@@ -27,6 +28,8 @@ OTHER_VALUES = {
     "rope_theta": [50.0],
     "sliding_window": [5],
 }
+# Releases differ on the names in Nemotron-H's lists, and all read its patterns. JSON has no infinity for the limit.
+IN_AN_OLDER_FORM = {"layers_block_type", "mtp_layers_block_type", "time_step_limit"}
 TRIED_APART = {"model_type", "rope_scaling", "rope_parameters", "transformers_version"}
 
 
@@ -118,5 +121,5 @@ def test_our_config_has_every_key_that_transformers_writes(name, tmp_path):
     ours |= {aliases[key]: value for key, value in ours.items() if key in aliases}
     # Both releases read RoPE from transformers 4's keys, which other loaders need.
     lacking = theirs.keys() - ours.keys() - {"rope_parameters", "transformers_version"}
-    assert not lacking
+    assert lacking == (IN_AN_OLDER_FORM if theirs["model_type"] == "nemotron_h" else set())
     assert ("rope_theta" in ours) == bool({"rope_theta", "rope_parameters"} & theirs.keys())

@@ -62,6 +62,7 @@ def _by_name(wanted: Iterable[Entry]) -> Iterator[list[Entry]]:
 
 
 def unsplit_entries(stack: Stack, format: str) -> Iterator[Entry]:
-    """Those of a format that is not split into ranks, and that leaves a tied head out."""
-    every = entries(stack.architecture, stack.spec, format)
-    return (entry for entry in every if not (stack.spec.tied and entry.slots == [HEAD]))
+    """Those of a format that is not split into ranks, and that as a rule leaves a tied head out."""
+    every, naming = entries(stack.architecture, stack.spec, format), stack.architecture.naming(format)
+    lacks_head = stack.spec.tied and not (naming and naming.stores_tied_head)
+    return (entry for entry in every if not (lacks_head and entry.slots == [HEAD]))

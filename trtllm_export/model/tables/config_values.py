@@ -71,6 +71,7 @@ DERIVED = {
     "score_divisor": Value(_score_divisor, lambda value, _: {"score_scalar": value}),
     "score_multiplier": Value(lambda spec: _score_divisor(spec) ** -0.5, _read_score_multiplier),
     "latent_kv_heads": Value(lambda spec: typical(spec, "heads"), _read_latent_kv_heads),
+    "query_head_size": Value(lambda spec: typical(spec, "nope_size") + typical(spec, "rotated_size")),
     "stated_clamp": Value(_stated_clamp, lambda value, _: {"clamp": value}),
     "unused": Value(lambda spec: ABSENT),  # a key that published configs have, and the class pays no heed
     **rope.VALUES,

@@ -27,14 +27,18 @@ def unmet_by(spec: ModelSpec, conditions: Conditions) -> list[str]:
     return unmet(conditions, facts)
 
 
+def unmet_where_present(spec: ModelSpec, conditions: Conditions) -> list[str]:
+    """A class holds a model whose layers happen to lack one of its blocks."""
+    lacking = absent_facts().keys() - {name for layer in set(spec.layer_specs) for name in layer_facts(layer)}
+    return unmet_by(spec, {name: value for name, value in conditions.items() if name not in lacking})
+
+
 def inexpressible(architecture: Architecture, format: str, spec: ModelSpec) -> list[str] | None:
     """In words, each thing that the target would silently get wrong; None if the architecture has no such target."""
     target = architecture.target(format)
     if target is None:
         return None
-    present = {name for layer in set(spec.layer_specs) for name in layer_facts(layer)}
-    demands = {name: value for name, value in target.allows.items() if name in present or name not in absent_facts()}
-    lost = dict.fromkeys([*unmet_by(spec, demands), *_lost_settings(target, format, spec)])
+    lost = dict.fromkeys([*unmet_where_present(spec, target.allows), *_lost_settings(target, format, spec)])
     return [
         *(describe_fact(spec, name) for name in lost),
         *lost_literals(architecture, format),

@@ -47,6 +47,7 @@ class Naming(Struct, frozen=True, forbid_unknown_fields=True):
     other_prefix: str | None = None  # that some savers write in its place
     zero_centered: bool = False  # a norm stores its weight minus one
     uncentered: list[str] = []  # the norms that do not, even so
+    stores_tied_head: bool = False  # a loader would not tie it
 
 
 class Target(Naming, frozen=True, forbid_unknown_fields=True):

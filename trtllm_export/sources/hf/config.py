@@ -7,7 +7,7 @@ from typing import Any
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.model.tables.config_values import DERIVED
 from trtllm_export.model.tables.configs import UnreadableKey, read_config
-from trtllm_export.model.tables.matching import describe_facts, unmet_by
+from trtllm_export.model.tables.matching import describe_facts, unmet_where_present
 from trtllm_export.model.tables.schema import HF_CLASS_KEYS, Architecture, Target
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.hf.spellings import in_table_keys
@@ -41,7 +41,7 @@ def describe_hf(original: Fields, tables: Sequence[Architecture]) -> Description
         spec = read_config(target, fields.values, fields.what)
     except UnreadableKey as error:
         raise fields.unsupported(error.key, error.cause) from error
-    if wrong := unmet_by(spec, architecture.when):
+    if wrong := unmet_where_present(spec, architecture.when):
         keys = [key for key, name in target.meanings.items() if name[1:].removeprefix("hf_") in wrong]
         see = f" See {listing(keys, 'and')}." if keys else ""
         raise ExportError(

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from trtllm_export.model.facts import SETTINGS, facts_at
-from trtllm_export.model.flattening import ByLayer, Facts, in_layers
+from trtllm_export.model.facts import BLOCKS, SETTINGS, facts_at
+from trtllm_export.model.flattening import ByLayer, Facts, fields_of, in_layers
 from trtllm_export.model.spec import ModelSpec
 
 ABSENT = object()  # written for a setting of a block that the model lacks; the class's default takes its place
+# They are zero only in a model that lacks their block.
+_BLOCK_SIZES = {name for kind in BLOCKS.values() for name, field in fields_of(kind).items() if field.required}
 
 
 class Inexpressible(Exception):
@@ -44,10 +46,11 @@ def typical(spec: ModelSpec, name: str) -> Any:
 def same(*names: str) -> Value:
     """One key for facts that are equal."""
     settings = [name for name in names if name.rpartition(".")[2] in SETTINGS]
-    kind = names[0].rpartition(".")[0]
+    kind, _, fact = names[0].rpartition(".")
 
     def write(spec: ModelSpec) -> Any:
-        return ABSENT if kind == "experts" and spec.dense else typical(spec, names[0])
+        lacks_block = spec.dense if kind == "experts" else fact in _BLOCK_SIZES and spec.facts[fact] == 0
+        return ABSENT if lacks_block else typical(spec, names[0])
 
     return Value(write, lambda value, _: dict.fromkeys(settings, value))
 
