@@ -1,5 +1,6 @@
 """What a source gives and a target takes: the mathematics, and a view of the weights for each role."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -23,39 +24,56 @@ class Stack:
 
 @dataclass
 class Adapter:
-    """LoRA matrices by layer and site: "in" is A, and "out" is B, whose rows follow Megatron's fused matrices."""
+    """LoRA matrices by the name of their Megatron module. "in" is A, and "out" is B, whose rows follow the module's.
+
+    Where torch_dist stores the module's weight in pieces, B is in the same ones, such as "out.z".
+    """
 
     label: str
     rank: int
     alpha: float
     base: str | None  # where the base model was during training
-    matrices: dict[tuple[int, str], dict[str, StoredTensor]] = field(default_factory=dict, repr=False)
+    matrices: dict[str, dict[str, StoredTensor]] = field(default_factory=dict, repr=False)
+    # Training moves a router's bias although it has no gradient, so an adapter holds the new one whole.
+    replaced: dict[str, StoredTensor] = field(default_factory=dict, repr=False)
 
     def misfit(self, base: object, cause: str) -> ExportError:
         return ExportError(f"{self.label} does not fit {base}", cause, "Pass the model that it was trained on.")
 
     def updates(self, stack: Stack, base: object) -> dict[Slot, LowRank]:
         """For each slot that it adapts, whatever form the base is stored in."""
-        pending, updates = dict(self.matrices), {}
+        pending, updates = self._kept(self.matrices, stack), {}
         for entry in entries(stack.architecture, stack.spec, "mcore"):
-            role, parameter, layer, expert = entry.slots[0]
-            site = stack.architecture.roles[role].site
-            if site is None or parameter != "weight" or layer is None or expert is not None:
+            module, _, piece = entry.name.partition(".weight")
+            if (matrices := self.matrices.get(module)) is None:
                 continue
-            if (pair := pending.pop((layer, site), None)) is None:
-                continue
+            pending.discard(module)
             shapes = slot_shapes(entry, stack.architecture)
             heights = [shape[0] for shape in shapes]
-            for side, shape in (("in", (self.rank, shapes[0][1])), ("out", (sum(heights), self.rank))):
-                if side not in pair or pair[side].shape != shape:
-                    found = list(pair[side].shape) if side in pair else "missing"
+            for side, shape in (("in", (self.rank, shapes[0][-1])), (f"out{piece}", (sum(heights), self.rank))):
+                if side not in matrices or matrices[side].shape != shape:
+                    found = list(matrices[side].shape) if side in matrices else "missing"
                     raise self.misfit(base, f"linear_{side} for {entry.name} is {found}, but should be {list(shape)}.")
-            for slot, left in zip(entry.slots, unpack(entry, pair["out"], heights), strict=True):
-                updates[slot] = LowRank(left, View.of(pair["in"]), self.alpha / self.rank)
+            for slot, left in zip(entry.slots, unpack(entry, matrices[f"out{piece}"], heights), strict=True):
+                updates[slot] = LowRank(left, View.of(matrices["in"]), self.alpha / self.rank)
         if pending:
-            layer, linear = min(pending)
-            raise self.misfit(base, f"It adapts the {linear} linear of layer {layer}, which the model does not have.")
+            raise self.misfit(base, f"It adapts {min(pending)}, which the model does not have.")
         return updates
+
+    def replacements(self, stack: Stack, base: object) -> dict[Slot, View]:
+        pending, views = self._kept(self.replaced, stack), {}
+        for entry in entries(stack.architecture, stack.spec, "mcore") if pending else ():
+            if (tensor := self.replaced.get(entry.name)) and [tensor.shape] == slot_shapes(entry, stack.architecture):
+                pending.discard(entry.name)
+                views[entry.slots[0]] = View.of(tensor)
+        if pending:
+            raise self.misfit(base, f"It holds {min(pending)}, which the model does not have in that shape.")
+        return views
+
+    @staticmethod
+    def _kept(names: Iterable[str], stack: Stack) -> set[str]:
+        """Where the prediction layers are left out, so are their adapters."""
+        return {name for name in names if stack.spec.predictors or not name.startswith("mtp.")}
 
 
 class TokenizerRules(Protocol):

@@ -12,7 +12,7 @@ from trtllm_export.base.errors import ExportError
 from trtllm_export.storage.documents import typed
 
 REQUIRED: Any = object()
-_HARMLESS = Path(__file__).with_name("harmless_fields.txt")
+_HARMLESS = Path(__file__).with_name("harmless")
 
 
 class Fields:
@@ -51,12 +51,9 @@ class Fields:
             if self.values.get(name) not in (None, *values):
                 raise self.unsupported(name, "It changes the model's mathematics in a way that no target expresses.")
 
-    def unknown(self) -> list[str]:
-        lines = _HARMLESS.read_text().splitlines()
-        patterns = [word for line in lines if not line.startswith("#") for word in line.split()]
-        harmless = re.compile("|".join(translate(word) for word in patterns if "*" in word))
-        unasked = {str(name) for name in self.values} - self.asked - set(patterns)
-        return sorted(self.prefix + name for name in unasked if not harmless.match(name))
+    def unknown(self, harmless: str) -> list[str]:
+        """The fields that were never asked for, and are not in this list of harmless ones."""
+        return [self.prefix + name for name in unlisted({str(name) for name in self.values} - self.asked, harmless)]
 
     def refusal(self, name: str, cause: str) -> ExportError:
         return ExportError(self._problem(name), f"{cause} {self._mend(name)}")
@@ -74,6 +71,14 @@ class Fields:
     def _show(self, name: str) -> str:
         value = self.values.get(name)
         return self.prefix + name + ("" if value is None else f": {value!r:.100}")
+
+
+def unlisted(names: Collection[str], harmless: str) -> list[str]:
+    """`harmless` is the name of a list in the folder harmless/."""
+    lines = (_HARMLESS / f"{harmless}.txt").read_text().splitlines()
+    words = [word for line in lines if not line.startswith("#") for word in line.split()]
+    patterns = re.compile("|".join(translate(word) for word in words if "*" in word))
+    return sorted(name for name in set(names).difference(words) if not patterns.fullmatch(name))
 
 
 def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

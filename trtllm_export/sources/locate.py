@@ -10,6 +10,7 @@ from trtllm_export.base.options import PathArg
 from trtllm_export.sources import hub
 from trtllm_export.sources.kinds import KINDS
 from trtllm_export.sources.megatron.lightning import Lightning
+from trtllm_export.sources.megatron.lm_rank_files import LM_RANK_FILE, LM_RANK_FOLDER
 from trtllm_export.sources.megatron.rank_files import RANK_FOLDER
 from trtllm_export.sources.runs import Location, choose_checkpoint, kind_of
 from trtllm_export.storage.archive import open_archive
@@ -19,7 +20,7 @@ from trtllm_export.storage.torch_zip import ZIP_MAGIC
 
 _PARTS = re.compile(
     r"weights|context|model_weights(\.ckpt)?|model(_config)?\.yaml|run_config\.yaml|config\.json|model\.safetensors"
-    rf"|{RANK_FOLDER.pattern}"
+    rf"|policy|{LM_RANK_FILE}|{RANK_FOLDER.pattern}|{LM_RANK_FOLDER.pattern}"
 )
 _EXPECTED = "Pass a .nemo file, a checkpoint folder, a URL such as s3://bucket/model, or a hub name."
 
@@ -112,7 +113,7 @@ def _nothing_in(root: Folder) -> ExportError:
         return ExportError(f"{root} has weights but no config", f"Expected {wanted}. Copy the whole checkpoint again.")
     if markers := [name for name in names if name.endswith("-unfinished")]:
         return ExportError(f"{root} holds no finished checkpoint", f"{markers[0]} marks a save that never ended.")
-    configs = listing(kind.config_name for kind in KINDS if kind is not Lightning)
+    configs = listing(dict.fromkeys(kind.config_name for kind in KINDS if kind is not Lightning))
     return ExportError(
         f"{root} is not a NeMo or Hugging Face checkpoint",
         f"Expected {configs}, but it holds {listing(names, 'and', 6) or 'nothing'}.",

@@ -19,7 +19,7 @@ from trtllm_export.storage.torch_zip import TorchFile
 
 _STEP = re.compile(r"(?:step[=_-]?|^iter_|^checkpoint-)(\d{1,18})")
 # Hidden files, a logger's copies, the moving average that NeMo saves beside each checkpoint, and a save in progress.
-_PASSED_OVER = re.compile(r"\..*|wandb|.*-EMA\b.*|tmp-checkpoint-\d+", re.DOTALL)
+_PASSED_OVER = re.compile(r"\..*|wandb|.*-EMA\b.*|tmp-checkpoint-\d+|tmp_step_\d+", re.DOTALL)
 _OUR_RECORDS = ("export.json", "engine.json")
 _SEARCH_DEPTH = 5  # results/name/version/checkpoints/checkpoint
 
@@ -94,7 +94,7 @@ def _walk(root: Folder) -> Iterator[_Candidate]:
         names = folder.names()
         if kind := next((kind for kind in KINDS if kind.detect_whole(folder, names)), None):
             yield _Candidate(Location(kind, folder), parts)
-        elif len(parts) <= _SEARCH_DEPTH and "common.pt" not in names:
+        elif len(parts) <= _SEARCH_DEPTH and not {"common.pt", ".incomplete"} & set(names):
             for child, inner in _children(folder, names):
                 entry = (inner, "", (*parts, child)) if inner else (folder, child, (*parts, child))
                 is_link = isinstance(folder, DiskFolder) and (folder.path / child).is_symlink()
@@ -127,6 +127,8 @@ def _children(folder: Folder, names: list[str]) -> Iterator[tuple[str, Folder | 
     present = set(names)
     first_rank = folder.folder(next(filter(RANK_FOLDER.fullmatch, names), ""))
     for name in [*names, *(first_rank.names() if first_rank else ())]:
+        if name == "value" and "policy" in present:  # NeMo-RL's critic
+            continue
         if RANK_FOLDER.fullmatch(name) or _PASSED_OVER.fullmatch(name) or _unfinished_marker(name) in present:
             continue
         is_archive = name.endswith(".nemo") and not isinstance(folder, ArchiveFolder)
@@ -149,6 +151,11 @@ def _is_export(location: Location) -> bool:
 def _latest(root: Folder, found: list[_Candidate]) -> Location:
     """Of one training run's finished checkpoints, the one with the highest step."""
     runs, stepless = _sort_into_runs(found)
+    for candidate in stepless:  # Megatron's tracker may name release/ in place of an iteration
+        holder = "/".join(candidate.parts[:-1])
+        is_only_run = all(other.parts[:-1] == candidate.parts[:-1] for other in found)
+        if is_only_run and candidate.parts[-1] == _tracked(root.folder(holder) or root) == "release":
+            return candidate.location._replace(notes=(f"Of the {len(found)} checkpoints in {root}, release is used.",))
     # NeMo begins each name with the experiment's: llama--val_loss=1.2-step=100.
     experiments = {save.name.partition("--")[0] for saves in runs.values() for save in saves if "--" in save.name}
     if not runs:
@@ -183,7 +190,8 @@ def _sort_into_runs(found: list[_Candidate]) -> tuple[dict[_Run, dict[_Save, Loc
         if not steps and (step := _step_of_last(location)) is not None:
             steps = [(len(parts) - 1, step)]
         if steps:
-            at, step = steps[-1]
+            # Within each of NeMo-RL's steps, Bridge saves iteration 0.
+            at, step = steps[-2 if len(steps) > 1 and parts[-3:-1] == ("policy", "weights") else -1]
             run = _Run("/".join(parts[:at]), "/".join(parts[at + 1 :]))
             runs.setdefault(run, {})[_Save(step, "last" in parts[at], parts[at])] = location
         else:
@@ -200,9 +208,14 @@ def _step_of_last(location: Location) -> int | None:
     return None
 
 
+def _tracked(holder: Folder) -> str:
+    """Megatron-LM and Bridge name the last iteration whose save was finished."""
+    tracker = holder.file("latest_checkpointed_iteration.txt")
+    return tracker.peek(32).decode("ascii", "replace").strip() if tracker else ""
+
+
 def _finished(saves: dict[_Save, Location], holder: Folder) -> list[_Save]:
-    # Bridge names the last iteration whose save was finished.
-    if (tracker := holder.file("latest_checkpointed_iteration.txt")) and (text := tracker.peek(32).strip()).isdigit():
+    if (text := _tracked(holder)).isdigit():
         return [save for save in saves if save.step <= int(text)]
     # Hugging Face's Trainer writes its state last.
     return [save for save, location in saves.items() if location.folder.file("trainer_state.json")]

@@ -45,6 +45,24 @@ class _Dict(dict[Any, Any]):
         """A state dict's version notes are not needed."""
 
 
+def _record(*fields: str) -> type:
+    """A stand-in whose state is a tuple of these fields.
+
+    An index has three objects for each chunk, and the unpickler holds on to every state until it ends.
+    """
+
+    def keep_fields(self: Inert, state: dict[str, Any]) -> None:
+        self.state = tuple(map(state.get, fields))
+        state.clear()
+
+    return type("Inert", (Inert,), {"__slots__": (), "__setstate__": keep_fields})
+
+
+_RECORDS = {
+    "ChunkStorageMetadata": _record("offsets", "sizes"),
+    "MetadataIndex": _record("fqn", "offset"),
+    "_StorageInfo": _record("relative_path", "offset", "length", "transform_descriptors"),
+}
 _CONTAINERS = {
     ("collections", "OrderedDict"): _Dict,
     ("collections", "defaultdict"): _Dict,
@@ -69,7 +87,7 @@ class _Unpickler(pickle.Unpickler):
         if name not in self.stand_ins:
             if len(self.stand_ins) == _MOST_GLOBALS:
                 raise pickle.UnpicklingError(f"it names more than {_MOST_GLOBALS:,} classes")
-            self.stand_ins[name] = _stand_in(name)
+            self.stand_ins[name] = _RECORDS.get(name) or _stand_in(name)
         return _CONTAINERS.get((module, name)) or self.stand_ins[name]
 
     def persistent_load(self, value: Any) -> Any:
@@ -131,4 +149,5 @@ def paused_collection() -> Iterator[None]:
 def load_pickle(data: bytes, start: int = 0) -> tuple[Any, int]:
     """The value, and where its pickle ends. Call it within `parsing`."""
     screened, end = screen(data, start)
+    del data  # a large index is then in memory once
     return _Unpickler(screened).load(), end

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from math import prod
+from typing import Any
 
 from trtllm_export.base import limits
 from trtllm_export.base.dtypes import DTYPES, dtype_called
@@ -16,15 +17,19 @@ _ALIGNMENT = 4096  # data that starts on a page is quicker to write and to map
 
 
 def read_safetensors(file: File) -> dict[str, StoredTensor]:
+    return read_safetensors_with_metadata(file)[0]
+
+
+def read_safetensors_with_metadata(file: File) -> tuple[dict[str, StoredTensor], Any]:
     file.refuse_lfs_pointer()
     length = int.from_bytes(file.part(0, 8).peek(8), "little")
     tensors = {}
     with parsing(file, "a safetensors file"):
         header = file.part(8, length).read(limits.JSON_INDEX_BYTES)
         check_json_shape(header, file, limits.JSON_INDEX_VALUES)
-        for name, entry in json.loads(header).items():
-            if name == "__metadata__":
-                continue
+        entries = json.loads(header)
+        metadata = entries.pop("__metadata__", None)
+        for name, entry in entries.items():
             dtype = dtype_called("safetensors", entry["dtype"])
             if dtype is None:
                 raise ExportError(f"{name} in {file} has the unsupported type {entry['dtype']}")
@@ -33,7 +38,7 @@ def read_safetensors(file: File) -> dict[str, StoredTensor]:
                 raise damaged(file, f"{name} has {stop - start:,} bytes, which do not make {dtype} {list(shape)}")
             placement = Placement(Storage(file.part(8 + length + start, stop - start)), 0, dense_strides(shape))
             tensors[name] = StoredTensor.whole(name, shape, dtype, placement, file)
-    return tensors
+    return tensors, metadata
 
 
 def lay_out(tensors: Iterable[tuple[str, str, Shape]]) -> tuple[bytes, dict[str, int]]:

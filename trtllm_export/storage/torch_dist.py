@@ -65,10 +65,11 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
     def labelled(file_name: str, name: str) -> File:
         return replace(data_file(file_name), label=f"{name} in {data_file(file_name)}")
 
-    def span(place: dict[str, Any], name: str) -> tuple[File, int, int]:
-        if place.get("transform_descriptors"):
+    def span(place: tuple[Any, ...], name: str) -> tuple[File, int, int]:
+        file_name, *extent, transforms = place
+        if transforms:
             raise ExportError(f"{folder} is compressed or encoded", "Save it again without storage extensions.")
-        file, (offset, length) = labelled(place["relative_path"], name), as_shape((place["offset"], place["length"]))
+        file, (offset, length) = labelled(file_name, name), as_shape(extent)
         if offset + length > file.size:
             file.part(offset, length)  # refuses
         return file, offset, length
@@ -77,14 +78,17 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
         index = load_pickle(index_file.read(limits.INDEX_BYTES))[0]
         if not is_inert(index, "Metadata"):
             raise TypeError("it holds something else")
+        entries = index.state["state_dict_metadata"]
+        weights.ignored = {name: reason for name in entries if (reason := reason_to_skip(name))}
         places = {
-            (key.state["fqn"], as_shape(key.state.get("offset") or ())): place.state
+            (key.state[0], as_shape(key.state[1] or ())): place.state
             for key, place in index.state["storage_data"].items()
+            if key.state[0] not in weights.ignored
         }
-        for name, entry in index.state["state_dict_metadata"].items():
-            if reason := reason_to_skip(name):
-                weights.ignored[name] = reason
-            elif is_inert(entry, "BytesStorageMetadata"):
+        for name, entry in entries.items():
+            if name in weights.ignored:
+                continue
+            if is_inert(entry, "BytesStorageMetadata"):
                 file, offset, length = span(places[name, ()], name)
                 weights.extra_state[name] = file.part(offset, length)
             else:
@@ -92,7 +96,7 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
                 zeros = (0,) * len(shape)
                 chunks: list[Chunk] = []
                 for chunk in entry.state["chunks"]:
-                    offsets, sizes = as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"])
+                    offsets, sizes = map(as_shape, chunk.state)
                     sizes = chunks[-1].sizes if chunks and chunks[-1].sizes == sizes else sizes  # one copy for all
                     for offset, size, limit in zip(offsets, sizes, shape, strict=True):
                         if offset + size > limit:

@@ -14,6 +14,11 @@ def plan_peft(model: Model, adapter: Adapter, options: TargetOptions) -> Plan:
     split_of(options)
     if options.get("quantize") or options.get("kv_cache"):
         raise ExportError(f"{model} is an adapter, which cannot be quantised", "Merge it with --lora to do so.")
+    if adapter.replaced:
+        raise ExportError(
+            f"{model} holds {min(adapter.replaced)}, which a PEFT adapter has no place for",
+            "Training changed the routers' biases too. Merge it with --lora instead.",
+        )
     stack, plan = model.last_stack, Plan("hf", options.get("dtype") or model.dtype)
     require_expressible(stack.architecture, "hf", stack.spec, model)
     updates = adapter.updates(stack, "its own config")
@@ -47,5 +52,7 @@ def plan_peft(model: Model, adapter: Adapter, options: TargetOptions) -> Plan:
         "target_modules": sorted(short) if matched == len(modules) else modules,
         "inference_mode": True,
     }
+    if any(module.startswith("mtp.") for module in adapter.matrices):
+        plan.notes.append("The adapters of the prediction (MTP) layers are dropped. Merge with --lora to keep them.")
     plan.notes.append("This is a PEFT adapter. Load it on the --format hf export of its base, or attach it in `build`.")
     return plan

@@ -13,22 +13,28 @@ from trtllm_export.model.spec import ModelSpec, Positive, Size
 from trtllm_export.model.stacks import Adapter, Stack
 from trtllm_export.model.tables.loading import built_in_architectures
 from trtllm_export.sources.fields import Fields
-from trtllm_export.sources.megatron.weights import SITES
 from trtllm_export.sources.stored import Stored, read_stored
 
-_ADAPTERS = {f"{linear}.adapter": site for linear, site in SITES.items()} | {
-    "self_attention.adapter_layer.lora_kqv_adapter": "qkv",
-    "self_attention.adapter_layer.lora_dense_attention_adapter": "dense",
-    "mlp.adapter_layer.lora_hto4h_adapter": "fc",
-    "mlp.adapter_layer.lora_4htoh_adapter": "proj",
+_NEMO1_ADAPTERS = {
+    "adapter_layer.lora_kqv_adapter": "linear_qkv.adapter",
+    "adapter_layer.lora_dense_attention_adapter": "linear_proj.adapter",
+    "adapter_layer.lora_hto4h_adapter": "linear_fc1.adapter",
+    "adapter_layer.lora_4htoh_adapter": "linear_fc2.adapter",
+    "language_model.encoder.": "decoder.",
 }
-_NAME = re.compile(r"(?:decoder|language_model\.encoder)\.layers\.(\d{1,6})\.(.*)\.linear_(in|out)\.weight")
+_NAME = re.compile(
+    r"(?P<module>(?:decoder|mtp)\.layers\.\d+\.(?:\w+\.)*(?:linear_\w+|\w+_proj))"
+    r"\.adapter\.linear_(?P<side>in|out)\.weight(?P<piece>\.\w+)?"
+)
+_ROUTER_BIAS = ".router.expert_bias"
 # NeMo's importers change or lose these, so an adapter's config may differ in them from that of its true base.
 _LOST_ON_IMPORT = {"vocab", "context", "tied", "window", "rope_scaling", "renormalised"}
+_COUNTED_FROM_TENSORS = {"predictors"}
 
 
 def is_adapter(stored: Stored) -> bool:
-    return bool(stored.contents.tensors) and all("adapter" in name for name in stored.contents.tensors)
+    names = [name for name in stored.contents.tensors if not name.endswith(_ROUTER_BIAS)]
+    return bool(names) and all("adapter" in name for name in names)
 
 
 def read_adapter(stored: Stored) -> Adapter:
@@ -42,14 +48,28 @@ def read_adapter(stored: Stored) -> Adapter:
     rank = fields.get(rank_field, Size)
     adapter = Adapter(label, rank, fields.get("alpha", Positive, float(rank)), base)
     for name, tensor in stored.contents.tensors.items():
-        match = _NAME.fullmatch(name)
-        if not match or match[2] not in _ADAPTERS or tensor.dtype not in FLOATS:
+        if ".experts." in name:
+            raise ExportError(
+                f"{label} holds {name}, an adapter on routed experts, which is not supported",
+                "Merge it with the tool that trained it.",
+            )
+        match = _NAME.fullmatch(_in_newer_spelling(name))
+        if not (match or name.endswith(_ROUTER_BIAS)) or tensor.dtype not in FLOATS:
             raise ExportError(
                 f"{label} holds {name}, a kind of adapter that is not supported",
-                "LoRA on the attention and dense MLP linears can be merged.",
+                "LoRA on the linears of mixers, dense MLPs and shared experts can be merged.",
             )
-        adapter.matrices.setdefault((int(match[1]), _ADAPTERS[match[2]]), {})[match[3]] = tensor
+        if match:
+            adapter.matrices.setdefault(match["module"], {})[match["side"] + (match["piece"] or "")] = tensor
+        else:
+            adapter.replaced[name] = tensor
     return adapter
+
+
+def _in_newer_spelling(name: str) -> str:
+    for old, new in _NEMO1_ADAPTERS.items():
+        name = name.replace(old, new)
+    return name
 
 
 def merge_adapter(stored: Stored, base: Stored, stack: Stack, overrides: Mapping[str, Any]) -> Adapter:
@@ -72,9 +92,10 @@ def merge_adapter(stored: Stored, base: Stored, stack: Stack, overrides: Mapping
         raise adapter.misfit(base.source, f"It was trained on a model with {listing(contrasts, 'and', 6)}.")
     for slot, update in adapter.updates(stack, base.source).items():
         stack.views[slot] = stack.views[slot].add(update)
+    stack.views |= adapter.replacements(stack, base.source)
     return adapter
 
 
 def _differences(trained_on: ModelSpec, base: ModelSpec) -> list[str]:
     differing = differing_settings(with_tanh_gelu(trained_on), with_tanh_gelu(base))
-    return [name for name in differing if name not in _LOST_ON_IMPORT]
+    return [name for name in differing if name not in _LOST_ON_IMPORT | _COUNTED_FROM_TENSORS]

@@ -57,7 +57,7 @@ def describe_hf(original: Fields, tables: Sequence[Architecture]) -> Description
         stated_vocab=spec.vocab,
         architecture=architecture,
         zero_centered=target.zero_centered,
-        unknown=[name for name in fields.unknown() if name in original.values],
+        unknown=[name for name in fields.unknown("transformers") if name in original.values],
     )
 
 

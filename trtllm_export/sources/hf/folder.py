@@ -17,7 +17,7 @@ from trtllm_export.sources.tokenizers.folders import VOCABULARY_FILES, read_fold
 from trtllm_export.sources.tokenizers.generation import read_generation
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import File, Folder
-from trtllm_export.storage.tensors import StoredTensor
+from trtllm_export.storage.tensors import StoredTensor, Weights
 
 # What torch.compile, activation checkpointing and FSDP put into the names of the modules that they wrap.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -32,8 +32,19 @@ class HuggingFace(Source):
     window_order_field = "layer_types"
     window_orders = ("'[sliding_attention, full_attention]'", "'[full_attention, sliding_attention]'")
 
+    @property
+    def config_folder(self) -> Folder:
+        return self.folder
+
+    @property
+    def tokenizer_folder(self) -> Folder:
+        return self.config_folder
+
+    def read_weights(self, stated_file: str | None) -> Weights:
+        return read_hf_weights(self.folder, stated_file)
+
     def read_document(self) -> tuple[File, Document]:
-        file = self.folder.require(self.config_name)
+        file = self.config_folder.require(self.config_name)
         document = read_json(file)
         if "architecture" in document or "pretrained_config" in document:
             raise ExportError(f"{self} is already in TensorRT-LLM's form", "Convert the model that it was made from.")
@@ -45,13 +56,13 @@ class HuggingFace(Source):
         refuse_adapter_beside(self.folder)
         stated_file = fields.get("transformers_weights", str, None)
         description = describe_hf(fields, tables)
-        weights = read_hf_weights(self.folder, stated_file)
+        weights = self.read_weights(stated_file)
         assert description.architecture is not None
         tensors = _under_table_names(weights.tensors, description.architecture, description.specs[""])
         return Contents(description, weights, tensors, "hf")
 
     def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
-        tokenizer = read_folder(self.folder) if override is None else open_tokenizer(override)
+        tokenizer = read_folder(self.tokenizer_folder) if override is None else open_tokenizer(override)
         if tokenizer is None:
             raise NoTokenizer.because(self.folder, f"It has no {listing(VOCABULARY_FILES)}.")
         if isinstance(vocab := document.get("vocab_size"), int):
@@ -59,7 +70,7 @@ class HuggingFace(Source):
         return tokenizer
 
     def find_generation(self, document: Document) -> Document:
-        return read_generation(self.folder, document)
+        return read_generation(self.config_folder, document)
 
 
 def refuse_adapter_beside(folder: Folder) -> None:

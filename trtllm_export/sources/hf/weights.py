@@ -10,12 +10,12 @@ from trtllm_export.storage.tensors import StoredTensor, Weights
 from trtllm_export.storage.torch_zip import TorchFile
 
 _INDEX = ".index.json"
-_USUAL = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
+USUAL_FILES = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
 
 
 def weight_files(folder: Folder, stated: str | None = None) -> list[File]:
     """`stated` is the config's `transformers_weights`, which names the file or the index."""
-    name = stated or next(filter(folder.file, _USUAL), None)
+    name = stated or next(filter(folder.file, USUAL_FILES), None)
     if name is None or not name.endswith(_INDEX):
         return [folder.require(name)] if name else []
     index = folder.require(name)

@@ -7,6 +7,7 @@ from typing import Any
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.expert_fields import Shapes
+from trtllm_export.sources.megatron.fused_rows import split_adapter_pieces
 from trtllm_export.sources.megatron.gated_rows import mend_adapter_rows, put_gates_first
 from trtllm_export.sources.megatron.shared_fields import WINDOW_ORDERS
 from trtllm_export.sources.megatron.weights import SavedWeights, bare_name, by_layer_and_expert
@@ -41,6 +42,7 @@ class MegatronSource(Source):
             put_gates_first(weights.tensors, saved_tp)
         tensors = by_layer_and_expert(weights)
         mend_adapter_rows(tensors, gated)
+        split_adapter_pieces(tensors, fields)
         is_legacy = predates_mcore(shapes)
         # With megatron_legacy, each saved rank holds all its Q, then all its K, then all its V.
         by_rank = fields.get("megatron_legacy", bool, False) and is_legacy

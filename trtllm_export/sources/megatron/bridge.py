@@ -8,6 +8,7 @@ from trtllm_export.sources.megatron import classes
 from trtllm_export.sources.megatron.base import MegatronSource, counts_steps
 from trtllm_export.sources.megatron.core_fields import describe_core
 from trtllm_export.sources.megatron.expert_fields import Shapes
+from trtllm_export.sources.megatron.fsdp import with_fsdp_undone
 from trtllm_export.sources.megatron.weights import SavedWeights, read_distributed
 from trtllm_export.sources.source import AdapterConfig, Description, Document
 from trtllm_export.sources.tokenizers import Tokenizer
@@ -31,7 +32,7 @@ class Bridge(MegatronSource):
         classes.refuse_other_models(fields, [fields.get("_target_", str, "")])
 
     def read_weights(self, fields: Fields) -> SavedWeights:
-        return read_distributed(self.folder)
+        return with_fsdp_undone(read_distributed(self.folder), self.folder, fields)
 
     def describe(self, fields: Fields, document: Document, shapes: Shapes) -> Description:
         return describe_core(fields, [fields.get("_target_", str, "")], shapes)
@@ -44,7 +45,8 @@ class Bridge(MegatronSource):
 
     def adapter_config(self, document: Fields) -> AdapterConfig:
         peft = document.section("peft")
-        return AdapterConfig(peft.get("_target_", str).rpartition(".")[2], peft, "dim")
+        base = document.section("checkpoint").get("pretrained_checkpoint", str, None)
+        return AdapterConfig(peft.get("_target_", str).rpartition(".")[2], peft, "dim", base)
 
     def training_length(self, document: Document) -> int | None:
         fields = Fields(document, self)

@@ -11,6 +11,7 @@ from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes, shared_fields
 from trtllm_export.sources.megatron.expert_fields import Shapes
 from trtllm_export.sources.megatron.mixer_fields import read_mixers
+from trtllm_export.sources.megatron.plain_fields import notes_on_layer_specs
 from trtllm_export.sources.source import Description
 
 _ACTIVATIONS = {
@@ -54,7 +55,8 @@ def describe_core(fields: Fields, class_names: Sequence[str], shapes: Shapes) ->
         settings |= shared_fields.gemma2(fields, fields, settings, description)
     settings["scaled_embedding"] = _scales_embedding(fields, class_names, settings, description)
     description.specs = {"": build_spec(settings, fields.what)}
-    description.unknown = fields.unknown()
+    description.notes += notes_on_layer_specs(fields)
+    description.unknown = fields.unknown("megatron_core")
     if (lost := classes.dropped_on_import(class_names)) and settings["window"] is None:
         description.window_notes.append(
             f"NeMo's importer drops {lost} of this family. If the original has a window, pass --sliding-window."

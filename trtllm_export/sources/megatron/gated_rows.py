@@ -16,7 +16,7 @@ def put_gates_first(tensors: dict[str, StoredTensor], ranks: int) -> None:
         has_separate_up = "h_to_4h." in name and name.replace("h_to_4h.", "h_to_4h_2.") in tensors
         if _GATED.search(name) and not has_separate_up:
             stacked = _STACKED.search(name)
-            ordered = [_transpose_blocks(matrix, ranks, 2) for matrix in (tensor.unstack() if stacked else [tensor])]
+            ordered = [transpose_blocks(matrix, ranks, 2) for matrix in (tensor.unstack() if stacked else [tensor])]
             tensors[name] = _restack(tensor, ordered) if stacked else ordered[0]
 
 
@@ -29,12 +29,12 @@ def mend_adapter_rows(tensors: dict[str, StoredTensor], gated: bool) -> None:
         if name.endswith(_ADAPTER) and (a := tensors.get(name.replace("linear_out", "linear_in"))):
             ranks = len(a.chunks)
             if gated and len(b.chunks) == ranks > 1:
-                tensors[name] = _transpose_blocks(b, ranks, 2)
+                tensors[name] = transpose_blocks(b, ranks, 2)
             elif not gated and len(b.chunks) == 2 * ranks > 2:
-                tensors[name] = _transpose_blocks(b, 2, ranks)
+                tensors[name] = transpose_blocks(b, 2, ranks)
 
 
-def _transpose_blocks(tensor: StoredTensor, outer: int, inner: int) -> StoredTensor:
+def transpose_blocks(tensor: StoredTensor, outer: int, inner: int) -> StoredTensor:
     """Blocks of rows that lie as [outer][inner], as [inner][outer]."""
     if not tensor.shape or tensor.shape[0] % (outer * inner):
         raise damaged(tensor, f"Its shape {list(tensor.shape)} does not divide among the ranks that saved it")

@@ -25,7 +25,7 @@ def read_lightning_config(file: File) -> dict[str, Any]:
             if not path[0]:  # a copy, which its parent does not hold
                 parent.state["_content"][""] = node
             node = parent
-        return dict(resolve(_plain(node, file), path))
+        return dict(resolve(plain_values(node, file), path))
 
 
 def _content(node: Any) -> Any:
@@ -35,7 +35,7 @@ def _content(node: Any) -> Any:
     return state.get("_content", state.get("_val")) if isinstance(state, dict) else None
 
 
-def _plain(root: Any, file: File) -> Any:
+def plain_values(root: Any, file: File) -> Any:
     values = 0
 
     def convert(node: Any, depth: int) -> Any:

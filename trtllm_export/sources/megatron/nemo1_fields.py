@@ -46,7 +46,7 @@ def describe_nemo1(fields: Fields, is_t5: bool, is_mcore: bool) -> Description:
         _check_t5(fields, *description.specs.values())
     else:
         description.specs = {"": _gpt(fields, description, is_mcore)}
-    description.unknown += fields.unknown()
+    description.unknown += fields.unknown("nemo1")
     return description
 
 
@@ -104,7 +104,7 @@ def _check_customization(fields: Fields, custom: Fields, description: Descriptio
     for name in custom.values.keys() - custom.asked:
         if name in (*fields.asked, *_CORE_NAMES) and custom.get(name, Any, None) != fields.values.get(name):
             raise custom.unsupported(name, "State it among the model's own fields, and remove it from this section.")
-    description.unknown += custom.unknown()
+    description.unknown += custom.unknown("nemo1")
 
 
 def _t5_stack(top: Fields, stack: str, description: Description) -> ModelSpec:
@@ -127,7 +127,7 @@ def _t5_stack(top: Fields, stack: str, description: Description) -> ModelSpec:
         "relative_by_layer": fields.get("apply_query_key_layer_scaling", bool, True),
     }
     if nested.values:
-        description.unknown += nested.unknown()
+        description.unknown += nested.unknown("nemo1")
     return build_spec(values | relative, top.what)
 
 

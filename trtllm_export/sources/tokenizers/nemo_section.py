@@ -9,8 +9,10 @@ from trtllm_export.sources.tokenizers.byte_level import MEGATRON_PATTERNS, Tekke
 from trtllm_export.sources.tokenizers.tokenizer import ROLES
 from trtllm_export.sources.tokenizers.vocabulary import Json
 from trtllm_export.storage.documents import as_list
+from trtllm_export.storage.files import Folder
 
 PORTABLE_COPY = "portable_copy"  # our own field: the archive also holds the tokenizer as a Hugging Face folder
+_SAVED_RANKS = "tokenizer/tokenizer.json"  # where Megatron copies a tiktoken file, whatever its name was
 STOCK = {  # what NeMo takes from the hub when a Megatron tokenizer has no files
     "gpt2": "openai-community/gpt2",
     "GPT2BPETokenizer": "openai-community/gpt2",
@@ -73,8 +75,17 @@ def read_nemo2_section(document: Mapping[str, Any], where: object) -> Section:
     return replace(_read_section(_nemo2, document, where), saved_folder="nemo_tokenizer")
 
 
-def read_bridge_section(document: Mapping[str, Any], where: object) -> Section:
+def section_from_args(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Megatron-LM's flags are Bridge's fields, but some releases have other names for the special tokens."""
+    names = ("special_tokens", "tokenizer_special_tokens", "tiktoken_special_tokens")
+    tokens = next(filter(None, map(args.get, names)), None)
+    return {**args, "special_tokens": tokens, "tiktoken_special_tokens": tokens}
+
+
+def read_bridge_section(document: Mapping[str, Any], where: Folder) -> Section:
     section = replace(_read_section(_bridge, document, where), saved_folder="tokenizer")
+    if section.library == "tiktoken" and where.file(_SAVED_RANKS):
+        section.model = _SAVED_RANKS
     if not section.name and section.library in ("", "huggingface"):
         section.name = _path(Fields(document, where).section("model"), "hf_model_id")
     return section
