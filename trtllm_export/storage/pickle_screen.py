@@ -25,7 +25,7 @@ _BYTES_PER_CONTAINER = 4  # beyond the free ones; a real index has about 9
 _BYTES_PER_CHECKED_TUPLE = 16  # likewise; a real state dict has about 40
 
 
-def screen(data: bytes, start: int) -> tuple[bytes, int]:
+def screen(data: bytes, start: int) -> tuple[bytearray, int]:
     """The pickle at `start`, made safe to load, and where it ends in `data`.
 
     The unpickler allocates whatever a length or memo index says, so each is checked against the data. It hashes a tuple
@@ -56,7 +56,8 @@ def screen(data: bytes, start: int) -> tuple[bytes, int]:
             screened += view[copied:position]
             position = copied = position + 9
         elif opcode == _STOP:
-            return b"".join((screened, view[copied : position + 1])), position + 1
+            screened += view[copied : position + 1]
+            return screened, position + 1
         elif not moved:
             raise UnpicklingError(f"unexpected opcode {opcode:#x} at byte {position}")
 

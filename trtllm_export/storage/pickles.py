@@ -45,23 +45,40 @@ class _Dict(dict[Any, Any]):
         """A state dict's version notes are not needed."""
 
 
-def _record(*fields: str) -> type:
-    """A stand-in whose state is a tuple of these fields.
+class _Record:
+    """Stands for one of the three objects that an index has for each chunk, in as little memory as can be."""
 
-    An index has three objects for each chunk, and the unpickler holds on to every state until it ends.
-    """
+    __slots__: tuple[str, ...] = ()
 
-    def keep_fields(self: Inert, state: dict[str, Any]) -> None:
-        self.state = tuple(map(state.get, fields))
-        state.clear()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name in self.__slots__:
+            setattr(self, name, state.get(name))
+        state.clear()  # the unpickler holds on to it until it ends
 
-    return type("Inert", (Inert,), {"__slots__": (), "__setstate__": keep_fields})
+
+class _Draining(io.RawIOBase):
+    """Gives up what has been read, so that a large pickle and all its objects are never in memory together."""
+
+    def __init__(self, data: bytearray) -> None:
+        self.data = data
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), len(self.data))
+        buffer[:size] = self.data[:size]
+        del self.data[:size]
+        return size
 
 
 _RECORDS = {
-    "ChunkStorageMetadata": _record("offsets", "sizes"),
-    "MetadataIndex": _record("fqn", "offset"),
-    "_StorageInfo": _record("relative_path", "offset", "length", "transform_descriptors"),
+    name: type(name, (_Record,), {"__slots__": fields})
+    for name, fields in {
+        "ChunkStorageMetadata": ("offsets", "sizes"),
+        "MetadataIndex": ("fqn", "offset"),
+        "_StorageInfo": ("relative_path", "offset", "length", "transform_descriptors"),
+    }.items()
 }
 _CONTAINERS = {
     ("collections", "OrderedDict"): _Dict,
@@ -79,8 +96,8 @@ def _stand_in(name: str) -> type:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes) -> None:
-        super().__init__(io.BufferedReader(io.BytesIO(data)))
+    def __init__(self, data: bytearray) -> None:
+        super().__init__(io.BufferedReader(_Draining(data)))
         self.stand_ins: dict[str, type] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -149,5 +166,5 @@ def paused_collection() -> Iterator[None]:
 def load_pickle(data: bytes, start: int = 0) -> tuple[Any, int]:
     """The value, and where its pickle ends. Call it within `parsing`."""
     screened, end = screen(data, start)
-    del data  # a large index is then in memory once
+    del data  # the screened copy is enough
     return _Unpickler(screened).load(), end

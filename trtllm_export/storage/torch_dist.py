@@ -65,11 +65,10 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
     def labelled(file_name: str, name: str) -> File:
         return replace(data_file(file_name), label=f"{name} in {data_file(file_name)}")
 
-    def span(place: tuple[Any, ...], name: str) -> tuple[File, int, int]:
-        file_name, *extent, transforms = place
-        if transforms:
+    def span(place: Any, name: str) -> tuple[File, int, int]:
+        if place.transform_descriptors:
             raise ExportError(f"{folder} is compressed or encoded", "Save it again without storage extensions.")
-        file, (offset, length) = labelled(file_name, name), as_shape(extent)
+        file, (offset, length) = labelled(place.relative_path, name), as_shape((place.offset, place.length))
         if offset + length > file.size:
             file.part(offset, length)  # refuses
         return file, offset, length
@@ -81,9 +80,9 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
         entries = index.state["state_dict_metadata"]
         weights.ignored = {name: reason for name in entries if (reason := reason_to_skip(name))}
         places = {
-            (key.state[0], as_shape(key.state[1] or ())): place.state
+            (key.fqn, as_shape(key.offset or ())): place
             for key, place in index.state["storage_data"].items()
-            if key.state[0] not in weights.ignored
+            if key.fqn not in weights.ignored
         }
         for name, entry in entries.items():
             if name in weights.ignored:
@@ -96,7 +95,7 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
                 zeros = (0,) * len(shape)
                 chunks: list[Chunk] = []
                 for chunk in entry.state["chunks"]:
-                    offsets, sizes = map(as_shape, chunk.state)
+                    offsets, sizes = as_shape(chunk.offsets), as_shape(chunk.sizes)
                     sizes = chunks[-1].sizes if chunks and chunks[-1].sizes == sizes else sizes  # one copy for all
                     for offset, size, limit in zip(offsets, sizes, shape, strict=True):
                         if offset + size > limit:

@@ -61,7 +61,7 @@ class MegatronLM(MegatronSource):
     @cached_property
     def _distributed(self) -> SavedWeights:
         """Kept, since `args` may lie among the weights, whose index is slow to read."""
-        return read_distributed(self.folder)
+        return read_distributed(self.folder, _STATE_ENTRIES)
 
     def read_document(self) -> tuple[File, Document]:
         file = first_rank_file(self.folder) or self.folder.file("common.pt") or self._state_entry()

@@ -1,6 +1,7 @@
 """Megatron's weights in any storage, brought to one form: a name for each layer's and each expert's own tensor."""
 
 import re
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from trtllm_export.base import limits
@@ -44,11 +45,12 @@ def read_ranks(folder: Folder, name: str, fields: Fields) -> SavedWeights:
     return SavedWeights(*read_rank_files(folder, name, (tp, pp), fields.get("num_layers", Size, 0), _reason_to_skip))
 
 
-def read_distributed(folder: Folder) -> SavedWeights:
+def read_distributed(folder: Folder, wanted: Container[str] = ()) -> SavedWeights:
+    """`wanted` names entries of the training state that are not to be skipped."""
     description = folder.file("metadata.json")
     backend: Any = read_json(description).get("sharded_backend") if description else "torch_dist"
     if backend == "torch_dist":
-        return SavedWeights(read_torch_dist(folder, _reason_to_skip), 1)
+        return SavedWeights(read_torch_dist(folder, lambda name: None if name in wanted else _reason_to_skip(name)), 1)
     if backend != "zarr":
         raise ExportError(f"{folder} has the unsupported sharded_backend {backend}", "Supported: torch_dist and zarr.")
     weights = read_zarr(folder, _reason_to_skip)
