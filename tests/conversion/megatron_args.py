@@ -26,9 +26,9 @@ FAMILIES = {
     },
     "gpt_oss": LLAMA | _EXPERTS | {
         "swiglu": False, "quick_geglu": True, "add_bias_linear": True, "softmax_type": "learnable",
-        "glu_linear_offset": 1.0, "activation_func_clamp_value": 7.0, "window_size": (15, 0), "window_attn_skip_freq": 2,
+        "glu_linear_offset": 1.0, "activation_func_clamp_value": 7.0, "window_size": (15, 0),
         "position_embedding_type": "yarn", "rotary_scaling_factor": 4.0, "yarn_beta_fast": None, "mscale": 1.0,
-        "mscale_all_dim": 0.0,
+        "mscale_all_dim": 0.0, "window_attn_skip_freq": 2,
     },
     "qwen3_next": LLAMA | _EXPERTS | {
         "experimental_attention_variant": "gated_delta_net", "linear_attention_freq": 2, "linear_num_key_heads": 4,

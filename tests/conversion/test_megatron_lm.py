@@ -24,8 +24,8 @@ def written(run, args=LLAMA, write=write_torch_dist, **options):
 
 def assert_as_from_one_rank(source, args, tmp_path):
     """The samples and the longhand test vouch for torch_dist."""
-    expected = hf_tensors(written(tmp_path / "plain", args | parallel()), tmp_path / "expected")
-    assert_close(hf_tensors(source, tmp_path / "out"), expected, atol=0, rtol=0)
+    expected = hf_tensors(written(tmp_path / "plain", args | parallel()), tmp_path / "expected", dtype="float32")
+    assert_close(hf_tensors(source, tmp_path / "out", dtype="float32"), expected, atol=0, rtol=0)
     assert config_of(tmp_path / "out") == config_of(tmp_path / "expected")
 
 
@@ -152,9 +152,15 @@ def test_mambas_sizes_must_fit_its_fused_rows(tmp_path):
     ],
 )
 def test_set_takes_either_spelling(overrides, key, value, saves_config, tmp_path):
-    source = NEWEST if saves_config else written(tmp_path / "run", LLAMA | {"use_rope_scaling": True})
+    values = random_values(LLAMA)
+    values["output_layer.weight"] = values["embedding.word_embeddings.weight"]
+    source = NEWEST if saves_config else write_torch_dist(tmp_path / "run", LLAMA | {"use_rope_scaling": True}, values)
     export(source, tmp_path / "out", format="hf", overrides=overrides)
     assert config_of(tmp_path / "out").get(key) == value
+
+
+def test_fsdps_master_weights_are_exported_in_the_precision_of_training(tmp_path):
+    assert export(written(tmp_path / "run", write=write_fsdp), tmp_path / "out").checkpoint.dtype == "bfloat16"
 
 
 def test_what_args_leave_unsaid(tmp_path):

@@ -45,7 +45,7 @@ def assert_exports(source, model, out):
 
 
 def test_automodel(tmp_path):
-    run, models = tmp_path / "run", {step: random_model("qwen2", step) for step in (9, 19, 29)}
+    run, models = tmp_path / "run", {step: random_model("mistral", step) for step in (9, 19, 29)}
     for step, model in models.items():
         write_shards(run / f"epoch_0_step_{step}/model", model)
         shutil.copytree(TOKENIZER, run / f"epoch_0_step_{step}/model/.hf_metadata", dirs_exist_ok=True)
