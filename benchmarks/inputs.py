@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from sentencepiece import sentencepiece_model_pb2
 
-from benchmarks import families, synthetic
+from benchmarks import families, megatron_lm, synthetic
 from benchmarks.synthetic import Model
 
 LLAMA_1B = Model(layers=16, hidden=2048, heads=32, kv_heads=8, head_size=64, ffn=8192, vocab=128256)
@@ -59,6 +59,8 @@ def write(name, path):
         return write_sentencepiece(path)
     if name == "lora":
         return synthetic.write_lora(path, LLAMA_1B, rank=16, alpha=32)
+    if name == "kimi-k2":
+        return megatron_lm.write_torch_dist(path, megatron_lm.KIMI_K2, optimizer=True, common_file=False)
     if name in families.FAMILIES:
         return families.write_bridge(path, families.FAMILIES[name])
     if name in INDEXES:

@@ -1,16 +1,14 @@
 """Write Megatron-LM checkpoints of any family, from their `args`, in each of its three storages.
 
-Nothing here comes from trtllm_export. `python -m benchmarks.megatron_lm FOLDER` writes Kimi K2's shape as sparse files.
+Nothing here comes from trtllm_export.
 """
 
 import io
 import json
 import pickle
 import re
-import sys
 from argparse import Namespace
 from itertools import product
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -323,7 +321,3 @@ def write_fsdp(run, args, values, step=10):
                 index.add_chunk(f"model.module.{key}", tensor.shape, (0, *zeros), tensor[:cut].float())
             index.add_chunk(f"optimizer.state.module.{key}.exp_avg", tensor.shape, (0, *zeros), tensor.float())
     return index.close()
-
-
-if __name__ == "__main__":
-    write_torch_dist(Path(sys.argv[1]), KIMI_K2, optimizer=True, common_file=False)

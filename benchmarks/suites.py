@@ -119,6 +119,9 @@ class Suites:
                 runs = self.race([*TOOL, "inspect", source], self.converting(source, "--dry-run", *flags))
                 for command, run in zip(("inspect", "--dry-run"), runs, strict=True):
                     row(f"{name}: {command}", *cost(run))
+        with self.made("kimi-k2") as source:
+            (run,) = self.race(self.converting(source, "--dry-run", "--format", "hf"))
+            row("Kimi K2 with optimizer state: --dry-run", *cost(run))
         with (
             self.made("wide-vocabulary") as source,
             self.made("sentencepiece") as pieces,

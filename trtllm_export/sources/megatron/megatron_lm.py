@@ -54,8 +54,10 @@ class MegatronLM(MegatronSource):
                 return isinstance(saved, dict) and "args" in saved
             return False
         if index := folder.file(".metadata"):
-            is_iteration = _ITERATION.fullmatch(os.path.basename(os.path.abspath(folder.label)))
-            return bool(is_iteration or _PICKLED_ENTRY.search(index.peek(1 << 20)))
+            name = os.path.basename(os.path.abspath(folder.label))
+            if name.endswith("weights"):  # a part of another kind of source
+                return False
+            return bool(_ITERATION.fullmatch(name) or _PICKLED_ENTRY.search(index.peek(1 << 20)))
         return first_rank_file(folder) is not None
 
     @cached_property
