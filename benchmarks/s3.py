@@ -67,7 +67,7 @@ def seaweedfs(folder):
     command = [program("weed"), "server", "-dir=.", f"-ip={HOST}", f"-ip.bind={HOST}", "-master.telemetry=false"]
     command += ["-s3", "-s3.config=s3.json", f"-s3.ip.bind={HOST}", "-s3.port.iceberg=0", "-s3.iam=false"]
     command += ["-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock", "-master.raftHashicorp"]
-    command += ["-master.volumeSizeLimitMB=1024", "-volume.max=100", *(f"-{name}={ports[name]}" for name in names)]
+    command += ["-master.volumeSizeLimitMB=4096", "-volume.max=100", *(f"-{name}={ports[name]}" for name in names)]
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:

@@ -197,3 +197,14 @@ def test_mistakes(store, monkeypatch):
         assert "reads only local files" in invoke(command, store.url("model"), *options).stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "403 SignatureDoesNotMatch" in invoke("inspect", store.url("model")).stderr
+
+
+def test_an_aws_profile(store, tmp_path, monkeypatch):
+    url, endpoint = store.upload(LLAMA_NEMO1), f"http://{s3.HOST}:{store.proxy.server_port}"
+    keys = f"aws_access_key_id = {s3.KEY}\naws_secret_access_key = {s3.SECRET}"
+    (tmp_path / "config").write_text(f"[profile work]\n{keys}\nregion = eu-west-1\nendpoint_url = {endpoint}\n")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    assert inspect(url).model_type == "llama" and "eu-west-1" in store.proxy.log[-1].headers["authorization"]

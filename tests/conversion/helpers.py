@@ -1,6 +1,7 @@
 import json
 import shutil
 import tarfile
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -25,6 +26,24 @@ def export(source, out, **options):
 
 def invoke(*arguments):
     return CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+
+
+@contextmanager
+def cluster():
+    """The address of a real Ray cluster of one node, on loopback."""
+    ray = pytest.importorskip("ray")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # has Ray bind to loopback
+        # Even without a dashboard, this process would ask the cloud providers' metadata services where it runs.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+        context = ray.init(
+            "local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1"
+        )
+        try:
+            yield context.address_info["address"]
+        finally:
+            ray.shutdown()
 
 
 def unpacked(archive, folder):

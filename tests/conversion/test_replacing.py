@@ -145,5 +145,7 @@ def test_a_private_archive_stays_private_throughout(out):
 def test_a_url_is_refused_before_any_work(command, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name, option = command.split()
+    if name == "convert":  # the one command that writes everything to a store
+        url = url.replace("s3:", "s3a:").replace("gs:", "gcs:")
     result = invoke(name, LLAMA_NEMO1, option, url)
     assert result.exit_code == 1 and f"{url} is a URL" in result.stderr and not os.listdir()

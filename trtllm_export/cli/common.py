@@ -103,6 +103,7 @@ target_options = option_group(
     click.option("--calibration", metavar="FILE", help="Text or JSON Lines from which to measure FP8 scales."),
 )
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 device_option = click.option("--device", default="cpu", show_default=True, help="The torch device that runs the model.")
 
 

@@ -1,3 +1,4 @@
+import json
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -5,15 +6,18 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from trtllm_export.base.errors import listing
 from trtllm_export.cli.common import (
     Spelled,
     device_option,
     echo_notes,
+    json_option,
     let_idle_threads_sleep,
     progress_display,
     source_options,
     target_options,
 )
+from trtllm_export.cli.convert import as_document, show_plan
 from trtllm_export.cli.engine_options import PassingCommand, build_options, echo_status
 from trtllm_export.cli.job_file import read_job
 from trtllm_export.cli.old_flags import from_old_flags, split_old_flags
@@ -29,7 +33,7 @@ class _ExportCommand(PassingCommand):
 
 @click.command("export", cls=_ExportCommand)
 @click.argument("source", required=False)
-@click.option("-o", "--out", metavar="OUT", help="The folder for checkpoint/ and engine/.")
+@click.option("-o", "--out", metavar="OUT", help="The folder or URL for checkpoint/ and engine/.")
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, allow_dash=True),
@@ -46,6 +50,8 @@ class _ExportCommand(PassingCommand):
 @click.option("--no-verify", is_flag=True, help="Skip the verification.")
 @click.option("--no-engine", is_flag=True, help="Stop after the verification.")
 @click.option("--overwrite", is_flag=True, help="Replace the results of steps whose inputs or options have changed.")
+@click.option("--dry-run", is_flag=True, help="Check the options and show the plan, and write nothing.")
+@json_option
 @click.pass_context
 def command(ctx: click.Context, /, config: str | None, flags: list[str], **options: Any) -> None:
     """Convert, verify and build, skipping the steps that are already done.
@@ -62,6 +68,7 @@ def command(ctx: click.Context, /, config: str | None, flags: list[str], **optio
 
     from trtllm_export.commands.export import export
 
+    as_json, dry_run = job.pop("as_json", False), job.get("dry_run", False)
     let_idle_threads_sleep()
     with ExitStack() as display:
         advance = display.enter_context(progress_display("converting"))
@@ -73,4 +80,14 @@ def command(ctx: click.Context, /, config: str | None, flags: list[str], **optio
 
         result = export(progress=progress, status=echo_status, **job)
     echo_notes(result.notes)
-    click.echo(f"Exported {result.engine or result.checkpoint}")
+    if as_json:
+        places = {"checkpoint": str(result.checkpoint), "engine": result.engine and str(result.engine)}
+        plan = result.conversion and as_document(result.conversion, dry_run)
+        document = places | {"steps": result.steps, "dry_run": dry_run, "plan": plan, "notes": result.notes}
+        click.echo(json.dumps(document, indent=2))
+    elif dry_run:
+        if result.conversion:
+            show_plan(result.conversion)
+        click.echo(f"Would {listing(result.steps, 'and')}, to give {result.engine or result.checkpoint}")
+    else:
+        click.echo(f"Exported {result.engine or result.checkpoint}")

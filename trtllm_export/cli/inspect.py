@@ -40,7 +40,7 @@ _LABEL = 13
 @click.command()
 @click.argument("source")
 @common.source_options
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@common.json_option
 def command(source: str, as_json: bool, **options: Any) -> None:
     """Show what a checkpoint is, how it can be split, and anything suspect."""
     from trtllm_export.commands.inspect import inspect

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
 
-from trtllm_export.base.arguments import normalises_arguments
+from trtllm_export.base.arguments import is_store_url, normalises_arguments
 from trtllm_export.base.errors import ExportError, listing, needs_extra
 from trtllm_export.base.options import (
     ConvertOptions,
@@ -22,12 +21,17 @@ from trtllm_export.base.options import (
 )
 from trtllm_export.output.manifest import MANIFEST_NAME, Manifest, describe_export, encode_manifest, inventory_of_export
 from trtllm_export.output.mending import EarlierExport, out_of_date
+from trtllm_export.output.prefix import Prefix
+from trtllm_export.output.provenance import source_stamp
 from trtllm_export.output.records import FileRecord
-from trtllm_export.output.resume import ExportJob, source_stamp
+from trtllm_export.output.resume import ExportJob
 from trtllm_export.output.staging import Staging
+from trtllm_export.output.uploads import UploadJob
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
 from trtllm_export.sources.tokenizers import nemo1_section
 from trtllm_export.storage.documents import json_bytes
+from trtllm_export.storage.places import Place, as_place, contains
+from trtllm_export.storage.requests import StoreError
 from trtllm_export.storage.versions import Versions
 from trtllm_export.stream.bands import StaleScale
 from trtllm_export.stream.writer import write_weights
@@ -42,11 +46,11 @@ if TYPE_CHECKING:
 
 @dataclass
 class Conversion:
-    out: Path
+    out: Place  # a Path, or the text of a URL
     checkpoint: Checkpoint = field(repr=False)
     plan: Plan = field(repr=False)
     files: list[WeightFile] = field(repr=False)  # this job's share of the plan
-    free_bytes: int  # on the output's disk, beforehand
+    free_bytes: int | None  # on the output's disk, beforehand; None for an object store
     kept: int = 0  # files that an earlier run had finished
     missing_ranks: list[int] = field(default_factory=list)  # that other jobs have yet to write
     was_up_to_date: bool = False  # the whole export was there already, and nothing was written
@@ -92,12 +96,14 @@ class Converter:
         is_archive, ranks = options.get("format") == "nemo", options.get("ranks")
         if is_archive and (ranks is not None or options.get("ray")):
             raise ExportError("--format nemo is one file, written by one job", "Leave out --ranks and --ray.")
-        self.staging = Staging(out, overwrite, inventory_of_export, shared=ranks is not None, is_file=is_archive)
-        nearby = next(folder for folder in self.staging.work.parents if folder.is_dir())
-        scratch = nearby if os.access(nearby, os.W_OK) else None
+        self.staging: Staging | Prefix
+        if is_store_url(out):
+            self.staging = Prefix(os.fspath(out), overwrite, shared=ranks is not None, is_file=is_archive)
+        else:
+            self.staging = Staging(out, overwrite, inventory_of_export, shared=ranks is not None, is_file=is_archive)
         # All that opening reads is there at once when it ends, and every later read is of those same versions.
         with Versions().watching() as self.versions:
-            checkpoint = open_checkpoint(source, scratch=scratch, **select(options, SourceOptions))
+            checkpoint = open_checkpoint(source, scratch=self.staging.scratch, **select(options, SourceOptions))
         self.options = options.copy()
         if for_engine and not options.get("dtype") and checkpoint.dtype == "float32":
             self.options["dtype"] = "bfloat16"
@@ -107,7 +113,9 @@ class Converter:
             )
         plan = _plan(checkpoint, select(self.options, TargetOptions))
         _check_places(checkpoint, self.staging, options)
-        self.conversion = Conversion(Path(out), checkpoint, plan, _share_of(plan, options), self.staging.free_bytes())
+        self.conversion = Conversion(
+            as_place(out), checkpoint, plan, _share_of(plan, options), self.staging.free_bytes()
+        )
         self.scale_finder = None
         if options.get("quantize") == "fp8" or options.get("kv_cache"):
             from trtllm_export.calibration.scales import ScaleFinder
@@ -117,7 +125,7 @@ class Converter:
     def check_destination(self, dry_run: bool) -> None:
         """Whether other jobs' work is this job's too can be told only with the lock, which this does not take."""
         staging = self.staging
-        if not staging.work.exists() and (not staging.shared or (dry_run and not staging.owned(staging.out))):
+        if not staging.has_work and (not staging.shared or (dry_run and not inventory_of_export(staging.out))):
             staging.check_destination(by_checksum=not dry_run)
 
     def write(self, progress: Progress | None, reuse: bool = False) -> Conversion:
@@ -128,7 +136,7 @@ class Converter:
         elif self.scale_finder is None:
             self._write_folder(progress, reuse)
         else:
-            if not self.staging.work.exists() and not (reuse and self.staging.out.exists()):
+            if not self.staging.has_work and not (reuse and os.path.exists(self.staging.out)):
                 self.staging.require_room(self.conversion.size)
             try:
                 self._plan_scales(trust_stored=not self.staging.shared)  # its own ranks could not show a stale one
@@ -159,19 +167,20 @@ class Converter:
         conversion.kept = len(conversion.files)
         # The long comparison is made without the lock, which other jobs wait for and a read-only folder cannot give.
         is_there = reuse and not staging.is_interrupted and earlier.is_same_export(conversion.files)
-        if is_there and not earlier.lost_files() and not staging.work.exists():
+        if is_there and not earlier.lost_files() and not staging.has_work:
             conversion.was_up_to_date = True
             return
         with staging:
-            job = ExportJob(staging, manifest, plan.files, source_stamp(checkpoint.weights.files))
+            work = manifest, plan.files, source_stamp(checkpoint.weights.files)
+            job = ExportJob(staging, *work) if isinstance(staging, Staging) else UploadJob(staging, *work)
             with job.turn():
                 if reuse and earlier.is_same_export(conversion.files):
                     lost = earlier.lost_files()
-                    earlier.restore(lost, manifest, staging.work / "restored", progress)
+                    job.restore(earlier, lost, progress)
                     conversion.kept -= sum(file.path in lost for file in conversion.files)
                     conversion.was_up_to_date = not lost
                     return
-                if reuse and not staging.overwrite and staging.owned(staging.out):
+                if reuse and not staging.overwrite and inventory_of_export(staging.out):
                     raise out_of_date(staging.label)
                 job.join()
             with job.claim(conversion.files) as files:
@@ -180,17 +189,18 @@ class Converter:
                 self._write_weights(job, files, progress)
             conversion.missing_ranks = job.finish(small_files)
 
-    def _write_weights(self, job: ExportJob, files: list[WeightFile], progress: Progress | None) -> None:
-        paths = [job.scratch_path(file) for file in files]
+    def _write_weights(self, job: ExportJob | UploadJob, files: list[WeightFile], progress: Progress | None) -> None:
+        places = [job.place(file) for file in files]
         if address := self.options.get("ray"):  # a cluster's failure says nothing about the source
             from trtllm_export.stream.cluster import write_weights_on_ray
 
-            write_weights_on_ray(address, files, paths, job.mark_finished, progress)
+            write_weights_on_ray(address, files, places, job.mark_finished, progress)
             return
         try:
-            write_weights(files, paths, job.mark_finished, progress)
-        except ExportError:
-            job.discard()
+            write_weights(files, places, job.mark_finished, progress)
+        except ExportError as error:
+            if not isinstance(error, StoreError):
+                job.discard()
             raise
 
     def _write_archive(self, progress: Progress | None) -> None:
@@ -207,9 +217,8 @@ class Converter:
             records = {name: FileRecord.of(size, crc) for name, (size, crc) in members.items()}
             return {MANIFEST_NAME: encode_manifest(manifest, records)}
 
-        with self.staging.afresh() as path:
-            self.staging.require_room(plan.size)
-            write_nemo(path, plan.files[0], small_files, listed, progress)
+        with self.staging.new_file(plan.size) as archive:
+            write_nemo(archive, plan.files[0], small_files, listed, progress)
 
 
 def _plan(checkpoint: Checkpoint, target: TargetOptions) -> Plan:
@@ -221,12 +230,11 @@ def _plan(checkpoint: Checkpoint, target: TargetOptions) -> Plan:
     return plan
 
 
-def _check_places(checkpoint: Checkpoint, staging: Staging, options: ConvertOptions) -> None:
-    out, root = staging.out, Path(checkpoint.label).resolve()
+def _check_places(checkpoint: Checkpoint, staging: Staging | Prefix, options: ConvertOptions) -> None:
+    out, root = staging.out, checkpoint.label
     origins = {file.blob.origin for file in checkpoint.weights.files}
-    if (root.is_dir() and out.is_relative_to(root)) or any(
-        Path(path).resolve().is_relative_to(out) for path in origins
-    ):
+    is_folder = is_store_url(root) or os.path.isdir(root)
+    if (is_folder and contains(root, out)) or any(contains(out, origin) for origin in origins):
         raise ExportError(f"{staging.label} overlaps the source, which is never written to", "Choose another -o.")
     if options.get("ray") and any(file.blob.spool for file in checkpoint.weights.files):
         raise ExportError(f"{checkpoint} is compressed, so Ray's workers cannot read it in place", "Unpack it first.")

@@ -1,5 +1,6 @@
 """`export`: convert, verify and build, skipping each step whose inputs and options are unchanged."""
 
+import os
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,14 +18,14 @@ from trtllm_export.base.options import (
     select,
 )
 from trtllm_export.commands.build import TIMING_CACHE, check_outside, require_checkpoint, run_build
-from trtllm_export.commands.convert import Converter
+from trtllm_export.commands.convert import Conversion, Converter
 from trtllm_export.deploy.building.flags import BuildOptions
 from trtllm_export.deploy.building.recipe import check_builder, make_recipe
 from trtllm_export.deploy.tokenizer_files import TokenizerFiles, checkpoint_tokenizer
 from trtllm_export.deploy.upstream.process import Status, quiet
 from trtllm_export.output.manifest import check_files, read_manifest
 from trtllm_export.output.mending import out_of_date
-from trtllm_export.output.places import local_output
+from trtllm_export.output.places import output_place
 from trtllm_export.output.records import fingerprint, is_cut, records_of
 from trtllm_export.output.staging import Staging
 from trtllm_export.output.steps import Steps, export_digest, folder_digest, read_steps, write_steps
@@ -35,6 +36,7 @@ from trtllm_export.sources.trtllm.config import ModelConfig
 from trtllm_export.storage.blobs import changed_while_read
 from trtllm_export.storage.documents import typed
 from trtllm_export.storage.files import DiskFolder
+from trtllm_export.storage.places import Place, inside
 from trtllm_export.storage.versions import Versions
 from trtllm_export.targets.plan import Plan
 
@@ -48,10 +50,11 @@ class ExportOptions(SourceOptions, TargetOptions, BuildOptions, total=False):
 
 @dataclass
 class Export:
-    checkpoint: Path
+    checkpoint: Place  # a Path, or the text of a URL
     engine: Path | None
-    steps: list[str] = field(default_factory=list)  # that ran, of "convert", "verify" and "build"
+    steps: list[str] = field(default_factory=list)  # that ran or would run, of "convert", "verify" and "build"
     notes: list[str] = field(default_factory=list)
+    conversion: Conversion | None = field(default=None, repr=False)  # the plan, after a dry run
 
 
 @normalises_arguments
@@ -63,26 +66,36 @@ def export(
     no_verify: bool = False,
     no_engine: bool = False,
     overwrite: bool = False,
+    dry_run: bool = False,
     engine_folder: str = "engine",
     progress: Progress | None = None,
     status: Status = quiet,
     **options: "Unpack[ExportOptions]",
 ) -> Export:
-    """Write `out/checkpoint` and `out/engine`. Whatever would stop a later step is refused before the first."""
+    """Write `out/checkpoint` and `out/engine`. Whatever would stop a later step is refused before the first.
+
+    A dry run writes nothing, reads no weight, and needs neither TensorRT-LLM nor a GPU.
+    """
     check_options(options, ExportOptions)
-    out = local_output(out)
+    out = output_place(out)
     if options.get("format") == "nemo":
         raise ExportError("export cannot write --format nemo", "Use `convert` for that.")
     with Versions().watching() as versions:
         ready = open_trtllm_checkpoint(source)
     if ready:
         _refuse_changes(ready, {**options, "against": against}, no_engine)
-        return _build_only(ready, versions, out / engine_folder, options, overwrite, status)
+        require_local(ready.path, "trtllm-build")
+        engine = _engine_place(out, engine_folder)
+        check_outside(ready, engine)
+        if dry_run:
+            make_recipe(ready.parts, select(options, BuildOptions))
+            return Export(ready.path, engine, ["build"])
+        return _build_only(ready, versions, engine, options, overwrite, status)
 
     is_hf = options.get("format") == "hf"
     if is_hf and (given := _given(select(options, BuildOptions))):
         raise ExportError(f"--format hf has no engine, so {given} would do nothing", "Leave one or the other out.")
-    result = Export(out / "checkpoint", None if no_engine or is_hf else out / engine_folder)
+    result = Export(inside(out, "checkpoint"), None if no_engine or is_hf else _engine_place(out, engine_folder))
     # With --no-engine too: a later run may build from the same checkpoint.
     converter = Converter(source, result.checkpoint, overwrite, select(options, ConvertOptions), for_engine=not is_hf)
     if converter.conversion.checkpoint.adapter:
@@ -90,6 +103,8 @@ def export(
     done = read_steps(out)
     if not no_verify:
         _check_verifier(against, options.get("device", "cpu"))
+    if dry_run:
+        return _rehearse(converter, result, no_verify, options)
     building = None
     if result.engine:
         building = _BuildStep(source, _parts(converter.conversion.plan), result.engine, options, overwrite)
@@ -113,17 +128,38 @@ def export(
             if export_digest(result.checkpoint) != done.checkpoint:
                 raise changed_while_read(str(result.checkpoint))
         building.run(checkpoint, tokenizer, result, status)
-    elif "convert" in result.steps and (out / engine_folder).exists():
-        result.notes.append(f"{out / engine_folder} was built from an earlier checkpoint.")
+    elif "convert" in result.steps and os.path.exists(engine_path := inside(out, engine_folder)):
+        result.notes.append(f"{engine_path} was built from an earlier checkpoint.")
+    return result
+
+
+def _engine_place(out: Place, name: str) -> Path:
+    if isinstance(out, str):
+        raise ExportError(
+            f"{out} is a URL, and an engine is built only on a local disk",
+            "Add --no-engine or --format hf, or give -o a local path.",
+        )
+    return out / name
+
+
+def _rehearse(converter: Converter, result: Export, no_verify: bool, options: ExportOptions) -> Export:
+    """Only the weights can tell whether an earlier export is up to date, so every step is listed."""
+    result.conversion, result.notes = converter.conversion, converter.conversion.notes
+    if export_digest(result.checkpoint):
+        result.notes.append(f"{result.checkpoint} exists. Steps that are up to date would be skipped.")
+    else:
+        converter.check_destination(dry_run=True)
+    result.steps = ["convert"] if no_verify else ["convert", "verify"]
+    if result.engine:
+        make_recipe(_parts(converter.conversion.plan), select(options, BuildOptions))
+        result.steps.append("build")
     return result
 
 
 def _build_only(
     ready: TrtllmCheckpoint, versions: Versions, engine: Path, options: ExportOptions, overwrite: bool, status: Status
 ) -> Export:
-    require_local(ready.path, "trtllm-build")
-    check_outside(ready, engine)
-    result, building = Export(Path(ready.path), engine), _BuildStep(ready.path, ready.parts, engine, options, overwrite)
+    result, building = Export(ready.path, engine), _BuildStep(ready.path, ready.parts, engine, options, overwrite)
     with versions.watching(), building.inputs.watching():
         tokenizer = checkpoint_tokenizer(ready, options.get("tokenizer"), options.get("no_tokenizer", False))
         building.check(fingerprint(folder_digest(ready.root), tokenizer.files))
@@ -247,13 +283,15 @@ def _check_verifier(against: PathArg | None, device: str) -> None:
 
         find_device(device)
     if against is not None and not Path(against).exists():
-        locate(against)  # a hub name is fetched; anything else is refused
+        locate(against)  # a hub name or a URL is looked up; anything else is refused
 
 
 def _original_digest(against: PathArg) -> str:
     if checkpoint := open_trtllm_checkpoint(against):
         return folder_digest(checkpoint.root)
     location = locate(against)
+    if location.commit:  # which names the content
+        return fingerprint(location.commit, str(location))
     return folder_digest(location.folder, only=location.name)
 
 

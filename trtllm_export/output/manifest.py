@@ -17,7 +17,7 @@ from trtllm_export.output.ownership import Inventory
 from trtllm_export.output.records import Checksums, FileRecord, is_cut
 from trtllm_export.storage.archive import open_in_place
 from trtllm_export.storage.documents import json_bytes, read_json, typed
-from trtllm_export.storage.files import File
+from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.places import Place, inside
 
 if TYPE_CHECKING:
@@ -86,8 +86,11 @@ def encode_manifest(manifest: Manifest, files: dict[str, FileRecord]) -> bytes:
 
 def read_manifest(export: PathArg) -> Manifest | None:
     """Of an export's folder or .nemo archive. None if it is not an export of ours."""
-    root = open_in_place(export)
-    if root is None or (file := root.file(MANIFEST_NAME)) is None:
+    return manifest_in(root) if (root := open_in_place(export)) else None
+
+
+def manifest_in(root: Folder) -> Manifest | None:
+    if (file := root.file(MANIFEST_NAME)) is None:
         return None
     if is_cut(file):
         raise ExportError(f"{file} is empty or cut", "Run the command that wrote it again, with --overwrite.")

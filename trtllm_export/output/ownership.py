@@ -14,6 +14,7 @@ from trtllm_export.output.records import Checksums, FileRecord, is_cut, records_
 from trtllm_export.storage.archive import open_in_place
 from trtllm_export.storage.documents import json_bytes, read_json
 from trtllm_export.storage.files import DiskFolder, File
+from trtllm_export.storage.places import Place
 
 WORK_INSIDE = ".trtllm-export.partial"
 _UNSEEN = {WORK_INSIDE, ".DS_Store", "lost+found", "__pycache__"}  # the last is left by a Triton server
@@ -43,7 +44,25 @@ def is_vacant(place: Path) -> bool:
 
 def is_config(path: str) -> bool:
     """The file that makes a folder look complete, and so comes last and goes first."""
-    return path.rpartition("/")[2] == "config.json"
+    return path.rpartition("/")[2] in ("config.json", "adapter_config.json")
+
+
+def not_our_output(label: str) -> ExportError:
+    return ExportError(
+        f"{label} already exists, and is not this command's output",
+        "It is never replaced, even with --overwrite. Choose another -o, or remove it yourself.",
+    )
+
+
+def already_exists(label: str) -> ExportError:
+    return ExportError(f"{label} already exists", "Pass --overwrite to replace it, or choose another -o.")
+
+
+def foreign_files(label: str, names: list[str]) -> ExportError:
+    return ExportError(
+        f"{label} holds files that are not ours to replace: {listing(names, 'and', 5)}",
+        "Move them away, or choose another -o.",
+    )
 
 
 def changed_files(label: object, problems: list[str]) -> ExportError:
@@ -57,7 +76,7 @@ def changed_files(label: object, problems: list[str]) -> ExportError:
     )
 
 
-def check_unchanged(label: str, out: Path, inventory: Inventory, checksums: Checksums | None) -> list[str]:
+def check_unchanged(label: str, out: Place, inventory: Inventory, checksums: Checksums | None) -> list[str]:
     """Refuse a file that was added or altered; one that is missing cannot be lost. Returns the names of the rest.
 
     Without `checksums`, only names are compared.
@@ -65,12 +84,9 @@ def check_unchanged(label: str, out: Path, inventory: Inventory, checksums: Chec
     assert inventory.files is not None
     root = open_in_place(out)
     assert root is not None
-    names = sorted(files_in(out)) if out.is_dir() else [name for name, _ in walk(root)]
+    names = sorted(files_in(root.path)) if isinstance(root, DiskFolder) else [name for name, _ in walk(root)]
     if strangers := [name for name in names if name not in inventory.files and name != inventory.record]:
-        raise ExportError(
-            f"{label} holds files that are not ours to replace: {listing(strangers, 'and', 5)}",
-            "Move them away, or choose another -o.",
-        )
+        raise foreign_files(label, strangers)
     problems = []
     for name in names:
         record = inventory.files.get(name)

@@ -6,12 +6,20 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from trtllm_export.base.arguments import is_store_url
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
 from trtllm_export.storage.blobs import naming
+from trtllm_export.storage.buckets import bucket_and_key
+from trtllm_export.storage.places import Place, as_place
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+:/")  # one slash, since Path makes one of two
 _ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")
+
+
+def output_place(place: PathArg) -> Place:
+    """For the commands that can also write to an object store."""
+    return as_place(place) if is_store_url(place) else local_output(place)
 
 
 def local_output(place: PathArg, option: str = "-o") -> Path:
@@ -21,8 +29,8 @@ def local_output(place: PathArg, option: str = "-o") -> Path:
         raise ExportError(f"{option} is empty", "Name the place to write.")
     if _URL.match(text):
         raise ExportError(
-            f"{text} is a URL, and only local paths can be written",
-            f"Give {option} a path on a local or mounted disk, and upload the result from there.",
+            f"{text} is a URL that cannot be written",
+            f"Give {option} a path on a local or mounted disk. `convert` and `export` also take s3://, gs:// and az://.",
         )
     return Path(os.path.expanduser(text))
 
@@ -43,8 +51,12 @@ def copy_access(old: Path, new: Path) -> None:
         new.chmod(mode)
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Place, data: bytes) -> None:
     """Replace a small file in one step, keeping its mode. Not even a power cut leaves a part of it."""
+    if isinstance(path, str):
+        bucket, key = bucket_and_key(path)
+        bucket.overwrite(key, data)
+        return
     path = Path(os.path.realpath(path))
     unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:

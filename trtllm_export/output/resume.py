@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,16 +13,20 @@ from typing import TypeVar
 
 import msgspec
 
-from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.base.errors import ExportError
+from trtllm_export.base.options import Progress
 from trtllm_export.output.manifest import MANIFEST_NAME, Manifest, encode_manifest
+from trtllm_export.output.mending import EarlierExport
 from trtllm_export.output.ownership import is_vacant
-from trtllm_export.output.records import FileRecord, fingerprint, record_of
+from trtllm_export.output.places import write_whole
+from trtllm_export.output.provenance import Finished, Provenance, another_source
+from trtllm_export.output.records import FileRecord, record_of
 from trtllm_export.output.staging import Staging, try_lock
-from trtllm_export.output.swapping import in_the_way
+from trtllm_export.output.swapping import in_the_way, move_files
 from trtllm_export.storage.blobs import Version
 from trtllm_export.storage.documents import json_bytes
-from trtllm_export.storage.files import DiskFolder, File
-from trtllm_export.stream.checking import planned_checksums
+from trtllm_export.storage.files import DiskFolder
+from trtllm_export.stream.writer import write_weights
 from trtllm_export.targets.plan import WeightFile
 
 Record = TypeVar("Record")
@@ -41,13 +46,6 @@ class _Finished(msgspec.Struct):
     source_stamp: str
 
 
-def source_stamp(files: Sequence[File]) -> str:
-    """Equal only for the very same files, untouched. A copy has another, and is then compared by its content."""
-    if any(file.blob.version is None for file in files):
-        return os.urandom(16).hex()
-    return fingerprint([(file.blob.path, file.blob.version) for file in files])
-
-
 class ExportJob:
     """One job's part in an export. Use it within the staging's `with`."""
 
@@ -56,7 +54,7 @@ class ExportJob:
         self._identity = _Identity(manifest.fingerprint, manifest.source, staging.shared, in_place=False)
         self._identity_path = staging.work / "job.json"
         self._records, self._unfinished = staging.work / "finished", staging.work / "unfinished"
-        self._compared: dict[str, FileRecord] = {}  # what our own source gives for files of other runs
+        self._provenance = Provenance(staging.label, stamp)
         staging.keep = lambda: any(self._records.glob("*.json"))
 
     @property
@@ -76,7 +74,9 @@ class ExportJob:
         staging, identity = self.staging, self._read_identity()
         if identity and identity.fingerprint != self.manifest.fingerprint:
             if identity.shared and (staging.shared or staging.keep()):
-                raise self._another_source(f"Its other ranks come from {identity.source}.", identity)
+                raise another_source(
+                    staging.label, f"Its other ranks come from {identity.source}.", self._work(identity)
+                )
             identity = None
         if identity:
             if not identity.in_place:
@@ -92,12 +92,8 @@ class ExportJob:
             folder.mkdir()
         _write(self._identity_path, self._identity)
 
-    def _another_source(self, cause: str, identity: _Identity) -> ExportError:
-        return ExportError(
-            f"{self.staging.label} is being made from another source or with other options",
-            f"{cause} Every job needs the same source, options and release.",
-            f"To start afresh, remove {self.staging.label if identity.in_place else self.staging.work}.",
-        )
+    def _work(self, identity: _Identity) -> object:
+        return self.staging.label if identity.in_place else self.staging.work
 
     def _read_identity(self) -> _Identity | None:
         if identity := _read(self._identity_path, _Identity):
@@ -110,7 +106,7 @@ class ExportJob:
     def _finished(self, file: WeightFile) -> _Finished | None:
         return _read(self._record_path(file), _Finished)
 
-    def _whole(self, files: Sequence[WeightFile], trust_untouched: bool) -> dict[WeightFile, _Finished]:
+    def _whole(self, files: Sequence[WeightFile], trust_untouched: bool) -> dict[WeightFile, Finished]:
         """Those that are finished, and still as they were written."""
         whole, home = {}, DiskFolder(self._home)
         for file in files:
@@ -118,33 +114,22 @@ class ExportJob:
             if finished and found:
                 is_trusted = trust_untouched and found.blob.version == finished.version
                 if is_trusted or not self.staging.checksums.difference(found, finished.record):
-                    whole[file] = finished
+                    whole[file] = Finished(finished.record, finished.source_stamp)
         return whole
 
-    def _from_other_weights(self, whole: dict[WeightFile, _Finished]) -> list[WeightFile]:
-        """Those that our own source would not give. Jobs that share an export must not have any."""
-        doubtful = [file for file, finished in whole.items() if finished.source_stamp != self._stamp]
-        for file, crc in planned_checksums([file for file in doubtful if file.path not in self._compared]):
-            self._compared[file.path] = FileRecord.of(file.size, crc)
-        others = [file for file in doubtful if self._compared[file.path] != whole[file].record]
-        if others and self._identity.shared:
-            names = listing((file.path for file in others), "and", 5)
-            raise self._another_source(f"Other weights than this job's went into {names}.", self._identity)
-        return others
+    def _from_other_weights(self, whole: dict[WeightFile, Finished]) -> list[WeightFile]:
+        return self._provenance.from_other_weights(whole, self._work(self._identity) if self._identity.shared else None)
 
     def _check_one_of(self, files: Sequence[WeightFile]) -> None:
-        """A sample of other jobs' work stops most wrong jobs before they write. The last job compares all of it."""
-        for file in files:
-            if (finished := self._finished(file)) and finished.source_stamp != self._stamp:
-                self._from_other_weights({file: finished})
-                return
+        finished = {file: Finished(it.record, it.source_stamp) for file in files if (it := self._finished(file))}
+        self._from_other_weights(self._provenance.sample(finished))
 
-    def scratch_path(self, file: WeightFile) -> Path:
+    def place(self, file: WeightFile) -> Path:
         return self._unfinished / file.path.replace("/", ".")
 
     @contextmanager
     def claim(self, mine: Sequence[WeightFile]) -> Iterator[list[WeightFile]]:
-        """Those that are still to be written, each as an empty file at its scratch path."""
+        """Those that are still to be written, each as an empty file at its place."""
         # Weights are not synced to disk, so a file that was finished before a power cut may not be whole.
         whole = self._whole(mine, trust_untouched=False)
         stale = self._from_other_weights(whole)
@@ -154,15 +139,15 @@ class ExportJob:
             with self.turn() as is_under_way:
                 wanted = wanted if is_under_way else []
                 for file in wanted:
-                    lock = stack.enter_context(open(f"{self.scratch_path(file)}.lock", "ab"))
+                    lock = stack.enter_context(open(f"{self.place(file)}.lock", "ab"))
                     if not try_lock(lock.fileno(), fcntl.LOCK_EX):
                         raise ExportError(
                             f"another job is writing {file.path} of {self.staging.label}", "Give each rank to one job."
                         )
                     self._record_path(file).unlink(missing_ok=True)
-                    self.scratch_path(file).unlink(missing_ok=True)
-                    self.scratch_path(file).touch()
-                    stack.callback(self.scratch_path(file).unlink, missing_ok=True)
+                    self.place(file).unlink(missing_ok=True)
+                    self.place(file).touch()
+                    stack.callback(self.place(file).unlink, missing_ok=True)
             yield wanted
 
     def mark_finished(self, file: WeightFile, crc: int) -> None:
@@ -171,13 +156,28 @@ class ExportJob:
         if self._identity.in_place and found and self.staging.checksums.difference(found, record):
             raise in_the_way(self.staging.label, [file.path])
         destination.parent.mkdir(exist_ok=True)
-        self.scratch_path(file).replace(destination)
+        self.place(file).replace(destination)
         _write(self._record_path(file), _Finished(self._identity, record, Version.of(destination), self._stamp))
 
     def discard(self) -> None:
         """The source is at fault, so there is nothing to resume. Other jobs' ranks are not ours to drop."""
         if not self._identity.shared:
             self.staging.keep = lambda: False
+
+    def restore(self, earlier: EarlierExport, lost: list[str], progress: Progress | None) -> None:
+        """Add the files that the very same export has lost. Call it during a turn."""
+        out, scratch = self.staging.out, self.staging.work / "restored"
+        weights = [file for file in self.files if file.path in lost]
+        try:
+            for path in earlier.expected.keys() & lost:
+                (scratch / path).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / path).write_bytes(earlier.small_files.get(path, b""))
+            write_weights(weights, [scratch / file.path for file in weights], lambda *_: None, progress)
+            move_files(scratch, out)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        if MANIFEST_NAME in lost:
+            write_whole(out / MANIFEST_NAME, encode_manifest(self.manifest, earlier.expected))
 
     def finish(self, small_files: dict[str, bytes]) -> list[int]:
         """Publish the export if every weight file is there. Otherwise, the ranks that it waits for."""

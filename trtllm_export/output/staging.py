@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from trtllm_export.base.errors import ExportError, format_bytes
 from trtllm_export.base.options import PathArg
@@ -22,9 +23,11 @@ from trtllm_export.output.ownership import (
     WORK_INSIDE,
     Owned,
     RecordedFolder,
+    already_exists,
     check_duplicated,
     check_unchanged,
     is_vacant,
+    not_our_output,
 )
 from trtllm_export.output.places import copy_access, local_output
 from trtllm_export.output.records import Checksums
@@ -57,6 +60,16 @@ class Staging:
         """Whether a run died while it published. Entering the staging puts that right."""
         return self._swap.is_interrupted
 
+    @property
+    def has_work(self) -> bool:
+        return self.work.exists()
+
+    @property
+    def scratch(self) -> Path | None:
+        """A folder on the output's disk, if one can be written."""
+        nearby = next(folder for folder in self.work.parents if folder.is_dir())
+        return nearby if os.access(nearby, os.W_OK) else None
+
     def check_destination(self, by_checksum: bool = True) -> None:
         """Refuse now what `publish` would. Files that are read now are read again then only if they were touched."""
         if not self.is_interrupted:
@@ -68,12 +81,9 @@ class Staging:
             return []
         inventory = self.owned(place) if place.is_dir() != self.is_file else None
         if inventory is None:
-            raise ExportError(
-                f"{self.label} already exists, and is not this command's output",
-                "It is never replaced, even with --overwrite. Choose another -o, or remove it yourself.",
-            )
+            raise not_our_output(self.label)
         if not self.overwrite:
-            raise ExportError(f"{self.label} already exists", "Pass --overwrite to replace it, or choose another -o.")
+            raise already_exists(self.label)
         if place.is_dir() and not os.access(place, os.W_OK):
             raise ExportError(f"{self.label} is read-only", "Make it writable, or choose another -o.")
         if inventory.files is not None:
@@ -146,6 +156,14 @@ class Staging:
             self.folder.mkdir()
             yield self.folder / self.out.name if self.is_file else self.folder
             self.publish()
+
+    @contextmanager
+    def new_file(self, size: int) -> Iterator[BinaryIO]:
+        """For an output that is one file of about `size` bytes."""
+        with self.afresh() as path:
+            self.require_room(size)
+            with open(path, "wb") as stream:
+                yield stream
 
     def publish(self) -> None:
         def check(place: Path) -> list[str]:

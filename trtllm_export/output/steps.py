@@ -1,7 +1,6 @@
 """steps.json: which steps of `export` are finished, and for what content."""
 
 import re
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -12,6 +11,7 @@ from trtllm_export.output.places import write_whole
 from trtllm_export.output.records import fingerprint, is_cut, records_of, walk
 from trtllm_export.storage.documents import json_bytes, read_json, typed
 from trtllm_export.storage.files import File, Folder
+from trtllm_export.storage.places import Place, entry_at, inside
 
 STEPS_NAME = "steps.json"
 _LOG = re.compile(r"\.(log|out|err)$|\.tfevents\.")  # which may grow while a model lies finished beside it
@@ -26,22 +26,22 @@ class Steps(msgspec.Struct):
     verified: str = ""  # those, and the original
 
 
-def read_steps(out: Path) -> Steps:
-    path = out / STEPS_NAME
-    if not path.is_file() or is_cut(path):
+def read_steps(out: Place) -> Steps:
+    path = entry_at(inside(out, STEPS_NAME))
+    if not isinstance(path, File) or is_cut(path):
         return Steps()
-    document = read_json(File.at(path))
+    document = read_json(path)
     if "converted" not in document:
         raise ExportError(f"{path} is not this command's record", "Move it away, or choose another -o.")
     return typed(document, Steps, f"{path} cannot be read by this release", "Delete it, and run again.")
 
 
-def write_steps(out: Path, steps: Steps) -> None:
+def write_steps(out: Place, steps: Steps) -> None:
     if steps != read_steps(out):
-        write_whole(out / STEPS_NAME, json_bytes(msgspec.to_builtins(steps)))
+        write_whole(inside(out, STEPS_NAME), json_bytes(msgspec.to_builtins(steps)))
 
 
-def export_digest(export: Path) -> str:
+def export_digest(export: Place) -> str:
     """Of the checksums in its export.json. Empty if there are none."""
     inventory = inventory_of_export(export)
     return fingerprint(sorted(inventory.files.items())) if inventory and inventory.files else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from trtllm_export.base.errors import ExportError, needs_extra
+from trtllm_export.storage import aws
 from trtllm_export.storage.blobs import FileChanged, changed_while_read
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.remote import RemoteBlob, RemoteFolder
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from obstore.store import RetryConfig
 
 RETRIES: RetryConfig = {"max_retries": 10}  # with backoff from 0.1 s to 15 s, for 3 minutes at most
+_SMALLEST_PART = 8 << 20  # S3 and Google allow 5 MiB
+_MOST_PARTS = 10_000  # S3's and Google's limit; Azure's is 50,000
 _SETTINGS = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how the names of each store's variables begin
 
 
@@ -28,17 +32,19 @@ class Bucket:
     """Other processes get it by its URL, and use their own credentials."""
 
     def __init__(self, url: str, settings: dict[str, str]) -> None:
-        self.url, self.scheme = url, url.partition(":")[0]
+        self.url, self.scheme, self._settings = url, url.partition(":")[0], settings
         with needs_extra("cloud", url):
             import obstore
         self._obstore, self._errors = obstore, obstore.exceptions
+        profile = aws.profile_options(settings) if self.scheme == "s3" else {}
+        endpoints = [profile.get("endpoint", ""), *(value for name, value in settings.items() if "ENDPOINT" in name)]
         options: Any = {}
-        if any(value.startswith("http://") for name, value in settings.items() if "ENDPOINT" in name):
+        if any(endpoint.startswith("http://") for endpoint in endpoints):
             options["allow_http"] = True
         if f"{_SETTINGS[self.scheme]}TIMEOUT" not in settings:
             options["timeout"] = "5m"  # the default of 30 s is too short for a large part on a shared link
         with self._request("", "opened"):
-            self._client = obstore.store.from_url(url, client_options=options, retry_config=RETRIES)
+            self._client = obstore.store.from_url(url, client_options=options, retry_config=RETRIES, **profile)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _bucket, (self.url,)
@@ -119,7 +125,7 @@ class Bucket:
             try:
                 if replacing:  # Google's condition is on a generation, which a listing does not give
                     meta = self._client.head(key)
-                    mode = {"e_tag": f'"{replacing.blob.version}"', "version": meta["version"]}
+                    mode = {name: value for name, value in meta.items() if name in ("e_tag", "version") and value}
                     if self._file(meta).blob != replacing.blob:
                         raise FileNotFoundError(key)
                 self._client.put(key, data, mode=mode)
@@ -139,27 +145,53 @@ class Bucket:
             except FileNotFoundError:
                 return
 
-    def upload(self, key: str, part_bytes: int, parts_at_once: int) -> Upload:
-        return Upload(self, key, part_bytes, parts_at_once)
+    def upload(self, key: str, part_size: int, parts_at_once: int) -> Upload:
+        return Upload(self, key, part_size, parts_at_once)
+
+    def abort_uploads(self, key: str) -> bool:
+        """Whether that could be done. Azure drops unfinished blocks by itself; Google needs a lifecycle rule."""
+        try:
+            if self.scheme == "s3":
+                aws.abort_uploads(self.url, key, self._settings)
+        except StoreError as error:
+            logging.getLogger(__name__).warning("note: %s. They are billed until a lifecycle rule ends them.", error)
+            return False
+        return True
+
+
+def part_bytes(size: int) -> int:
+    """For an object of that size. Each part is held in memory, so they are no larger than they must be."""
+    return max(_SMALLEST_PART, -(-size // _MOST_PARTS))
 
 
 class Upload:
     """A multipart upload, written from start to end. Nothing shows at its key until `complete`."""
 
-    def __init__(self, bucket: Bucket, key: str, part_bytes: int, parts_at_once: int) -> None:
-        self._bucket, self._key = bucket, key
+    def __init__(self, bucket: Bucket, key: str, part_size: int, parts_at_once: int) -> None:
+        self._bucket, self._key, self._part_size, self.size = bucket, key, part_size, 0
         self._writer = bucket._obstore.open_writer(
-            bucket._client, key, buffer_size=part_bytes, max_concurrency=parts_at_once
+            bucket._client, key, buffer_size=part_size, max_concurrency=parts_at_once
         )
 
     def write(self, data: bytes | memoryview) -> int:
+        self.size += len(data)
         with self._bucket._request(self._key, "written"):
-            self._writer.write(data)
+            for start in range(0, len(data), self._part_size):  # or the client would take on many parts at once
+                self._writer.write(memoryview(data)[start : start + self._part_size])
         return len(data)
 
-    def complete(self) -> None:
+    def complete(self) -> str:
+        """Returns the new object's version."""
         with self._bucket._request(self._key, "written"):
             self._writer.close()
+        if (file := self._bucket.file(self._key)) is None or file.size != self.size:
+            raise StoreError(f"{self._bucket.url}/{self._key} is not as it was just written", "Run the command again.")
+        return str(file.blob.version)
+
+    def abort(self) -> bool:
+        """Whether nothing is left of it. Less than one part was never sent."""
+        del self._writer
+        return self.size < self._part_size or self._bucket.abort_uploads(self._key)
 
 
 def _bucket(url: str) -> Bucket:

@@ -28,6 +28,12 @@ def split_place(place: Place) -> tuple[Place, str]:
     return (place, "") if parent.endswith("/") else (parent, name)
 
 
+def contains(outer: PathArg, inner: PathArg) -> bool:
+    """Or is the same."""
+    top, place = (os.fspath(it) if is_store_url(it) else os.path.realpath(it) for it in (outer, inner))
+    return f"{place}/".startswith(f"{top.rstrip('/')}/")
+
+
 def folder_at(place: PathArg) -> Folder:
     """Whether or not it exists."""
     if not is_store_url(place):

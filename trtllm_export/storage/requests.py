@@ -27,7 +27,8 @@ def concurrently(request: Callable[[Item], Result], items: Sequence[Item]) -> li
     futures = [_pool.submit(copy_context().run, request, item) for item in items]
     try:
         wait(futures, return_when="FIRST_EXCEPTION")
-        return [future.result() for future in futures]
     finally:
         for future in futures:
-            future.cancel()
+            future.cancel()  # those that have not begun
+    wait(begun := [future for future in futures if not future.cancelled()])  # so that none outlives the call
+    return [future.result() for future in begun]
