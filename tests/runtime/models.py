@@ -4,8 +4,10 @@ import json
 
 import torch
 import transformers
+from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
+from trtllm_export.cli import cli
 from trtllm_export.runtime.interface import Probe
 from trtllm_export.runtime.opening import open_model
 
@@ -41,3 +43,36 @@ def edit_tensors(folder, change, pattern="*.safetensors"):
 
 def edit_tensor(folder, name, change, pattern="*.safetensors"):
     edit_tensors(folder, lambda tensors: tensors.update({name: change(tensors[name])}), pattern)
+
+
+def nudge(tensor):
+    """Moves the element in the middle to the next value of its dtype. The last one could be padding."""
+    bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).view(-1)
+    bits[len(bits) // 2] ^= 1
+    return tensor
+
+
+def nudge_every_tensor(folder, pattern="*.safetensors"):
+    """Returns their names."""
+    names = set()
+    edit_tensors(
+        folder, lambda tensors: names.update(name for name in tensors if nudge(tensors[name]).numel()), pattern
+    )
+    return names
+
+
+def run_verify(model, against, *flags):
+    return CliRunner().invoke(cli, ["verify", str(model), "--against", str(against), *map(str, flags)])
+
+
+def verify_report(model, against, *flags):
+    """What `verify --json` prints, having run only a few tokens."""
+    run = run_verify(model, against, "--json", "--tokens", 8, *flags)
+    assert run.stdout, run.stderr or run.exception
+    report = json.loads(run.stdout)
+    assert run.exit_code == (0 if report["passed"] else 1)
+    return report
+
+
+def wrong_tensors(report):
+    return {fault["tensor"] for fault in report["wrong_weights"]}

@@ -59,6 +59,17 @@ def test_every_way_to_run_gives_transformers_logits(original, exported, name, la
             logits = advance(IDS[[0, 1], [12 + step, 3 + step]])
 
 
+@pytest.mark.parametrize("length", [40, 41, 120])  # the original context is 40, beyond which LongRoPE's factors change
+@pytest.mark.parametrize("name", ["llama with yarn", "phi3 with longrope"])
+@torch.inference_mode()
+def test_scaled_rope_gives_transformers_logits(original, exported, name, length):
+    ids = IDS.flatten().repeat(2)[None, :length]
+    expected, path = load_transformers(original(name))(ids).logits, exported(name, dtype="float32", tp=2)
+    torch.testing.assert_close(layered_logits(path, ids), expected, atol=2e-3, rtol=0)
+    logits, _ = open_model(path, {}).backend.runner(CPU, "float32").start(ids.tolist())
+    torch.testing.assert_close(logits, expected[:, -1], atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize("tp", [1, 2])
 @torch.inference_mode()
 def test_t5_gives_nemos_logits(tmp_path, tp):

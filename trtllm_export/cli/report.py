@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import click
 
 from trtllm_export.base.options import Progress
-from trtllm_export.verification.results import LayerErrors, Verification
+from trtllm_export.verification.results import LayerErrors, PartError, Verification
 
 _SMALLEST = -8  # the power of ten at which bars begin; they end at 1
 _WIDTH = 24
@@ -31,15 +31,20 @@ def _column(error: float) -> int:
     return round(share * _WIDTH)
 
 
+def _bar(part: PartError) -> str:
+    length = _column(part.error)
+    cells = ["#" if column < length else " " for column in range(_WIDTH + 1)]
+    cells[_column(part.tolerance)] = "|"
+    return "".join(cells)
+
+
 def _chart_line(layer: LayerErrors, name_width: int) -> str:
     part = layer.worst
-    bar = list(("#" * _column(part.error)).ljust(_WIDTH + 1))
-    bar[_column(part.tolerance)] = "|"
     lost = "" if layer.quantization_loss is None else f"{layer.quantization_loss:.1%}"
-    line = f"{layer.name:<{name_width}}  {''.join(bar)} {part.error:7.1e}  {layer.accumulated:7.1e} {lost:>7}  "
-    return (
-        click.style(f"{line}{part.part}  FAILS", fg="red") if part.fails else line + (part.part if part.error else "")
-    )
+    line = f"{layer.name:<{name_width}}  {_bar(part)} {part.error:7.1e}  {layer.accumulated:7.1e} {lost:>7}"
+    if part.fails:
+        return click.style(f"{line}  {part.part}  FAILS", fg="red")
+    return f"{line}  {part.part}" if part.error else line
 
 
 def _chart(result: Verification) -> Iterator[str]:

@@ -41,6 +41,7 @@ class Deferred(Tensor):
     A linear reads them in blocks, an embedding reads the rows that it looks up, and picking an expert reads nothing.
     """
 
+    _is_param = True  # torch's mark of a subclass that counts as an nn.Parameter
     spans: list[RowSpan]
     copies: list[LazyTensor]  # that other ranks hold, and compute with in its place
 

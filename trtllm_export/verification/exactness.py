@@ -1,5 +1,6 @@
 """Whether stored values are the original's, rightly rounded."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,18 +60,25 @@ def is_rounding_of(rounded: Values, exact: Values, leeway: Leeway) -> Tensor:
     if leeway.merged:
         noise = _MERGE_NOISE * wanted.abs().amax(-1, keepdim=True)
         return (rounded.real() - wanted.to(dtype)).abs() <= _step(wanted, dtype) + noise
-    if not leeway.norm_dtypes:
-        return rounded.stored == wanted.to(dtype)
-    factor = wanted + exact.offset
-    # Adding 1 and taking it away again is not exact even in float32.
-    noise = _FLOAT32_EPS * factor.abs().clamp_min(1) if was_shifted(rounded, exact) else torch.zeros_like(factor)
-    bounds = [factor - noise, factor + noise]
-    routes = [bounds, *([bound.to(between).float() for bound in bounds] for between in leeway.norm_dtypes)]
-    fits = rounded.stored == (wanted + (exact.offset - rounded.offset)).to(dtype)
-    for route in routes if was_shifted(rounded, exact) else ():
-        low, high = ((bound - rounded.offset).to(dtype) for bound in route)
-        fits |= (low <= rounded.stored) & (rounded.stored <= high)
-    return fits
+    if leeway.norm_dtypes and was_shifted(rounded, exact):
+        return best_fit(_shifted_routes(rounded, exact, leeway.norm_dtypes))
+    return rounded.stored == wanted.to(dtype)
+
+
+def best_fit(explanations: Iterable[Tensor]) -> Tensor:
+    """All of a tensor took one route, so no element is excused by a route that the others did not take."""
+    return max(explanations, key=lambda fits: int(fits.count_nonzero()))
+
+
+def _shifted_routes(rounded: Values, exact: Values, dtypes: tuple[torch.dtype, ...]) -> Iterator[Tensor]:
+    """Which elements of a norm fit if it was stored directly, and which if 1 + w was first stored in each dtype."""
+    dtype, factor = rounded.stored.dtype, exact.real() + exact.offset
+    yield rounded.stored == (exact.real() + (exact.offset - rounded.offset)).to(dtype)
+    # Where our reader has added the 1 or taken it away, even float32 has lost a digit.
+    noise = _FLOAT32_EPS * factor.abs().clamp_min(1) if rounded.tensor.computed or exact.tensor.computed else 0.0
+    for between in dtypes:
+        low, high = ((it.to(between).float() - rounded.offset).to(dtype) for it in (factor - noise, factor + noise))
+        yield (low <= rounded.stored) & (rounded.stored <= high)
 
 
 def was_shifted(*sides: Values) -> bool:

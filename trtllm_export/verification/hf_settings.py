@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import transformers
-from transformers import masking_utils, modeling_rope_utils
 
 from trtllm_export.runtime.hf.config import context_length
 from trtllm_export.verification.results import Difference
@@ -22,6 +21,11 @@ _HARMLESS = """
     use_mamba_kernels use_mambapy reorder_and_upcast_attn *softmax_in_fp32 max_position_embeddings n_positions n_ctx
     max_seq_len use_sliding_window max_window_layers *sliding_window_pattern cache_implementation _name_or_path
 """.split()  # noqa: SIM905
+# transformers' shared code for masks and RoPE reads these, whether or not a class declares them.
+_READ_BY_ANY_CLASS = """
+    sliding_window layer_types attention_chunk_size is_causal is_decoder add_cross_attention head_dim
+    rope_parameters rope_scaling rope_theta partial_rotary_factor original_max_position_embeddings
+""".split()  # noqa: SIM905
 # Left unset, these follow from other sizes, and the shapes of the weights show what they came to.
 _DERIVED_SIZE = re.compile(r"(head_dim|n_inner|kv_heads|key_value_heads|intermediate_size|ffn_hidden_size)$")
 _SYNONYMS = {"gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh", "swish": "silu"}
@@ -32,14 +36,20 @@ def compare_configs(model: Any, original: Any, only: Iterable[str] | None = None
     """Of two transformers models. With `only`, just those keys of their configs are looked at."""
     contexts = context_length(model.config), context_length(original.config)
     ours, theirs = (_settings(side.config.to_dict(), min(contexts)) for side in (model, original))
+    # Those that every config has are about labels, outputs and generating.
+    common = transformers.PretrainedConfig().to_dict().keys() - _READ_BY_ANY_CLASS
     differences = []
     for path in sorted(ours.keys() | theirs.keys()):
-        found, expected, key = ours.get(path), theirs.get(path), path.rpartition(".")[2]
-        if _equal(found, expected) or (only is not None and path.partition(".")[0] not in only):
+        found, expected = ours.get(path), theirs.get(path)
+        outer, key = path.partition(".")[0], path.rpartition(".")[2]
+        if _equal(found, expected) or outer in common or (only is not None and outer not in only):
             continue
         unset_size = None in (found, expected) and _DERIVED_SIZE.search(key)
-        if not unset_size and not any(fnmatchcase(key, it) for it in _HARMLESS) and _is_known(model, path):
-            differences.append(Difference(path, found, expected, fails=True))
+        if unset_size or any(fnmatchcase(key, pattern) for pattern in _HARMLESS):
+            continue
+        # If the class reads an undeclared key after all, its layers will show it.
+        declared = _is_declared(model.config, outer)
+        differences.append(Difference(path if declared else f"the unknown key {path}", found, expected, declared))
     if only is None and contexts[0] != contexts[1]:
         differences.append(Difference("context length", *contexts, fails=False))
     return differences
@@ -70,18 +80,6 @@ def _equal(a: Any, b: Any) -> bool:
     return bool(a == b) or (a is None and b is False) or (a is False and b is None)
 
 
-def _is_known(model: Any, path: str) -> bool:
-    """A config keeps whatever keys its file has. Those that its class neither declares nor reads do nothing."""
-    key = path.partition(".")[0]
-    if key in transformers.PretrainedConfig().to_dict() and key not in ("is_decoder", "add_cross_attention"):
-        return False
-    if key in inspect.signature(type(model.config)).parameters:
-        return True
-    readers = (
-        inspect.getmodule(type(model)),
-        inspect.getmodule(type(model.config)),
-        masking_utils,
-        modeling_rope_utils,
-    )
-    mention = re.compile(rf"""(?:(?:config|self)\.|["']){re.escape(key)}\b""")
-    return any(mention.search(inspect.getsource(module)) for module in readers if module)
+def _is_declared(config: Any, key: str) -> bool:
+    """A config keeps whatever keys its file has, such as another tool's notes, and not only those of its class."""
+    return key in _READ_BY_ANY_CLASS or key in inspect.signature(type(config)).parameters

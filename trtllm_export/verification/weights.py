@@ -11,7 +11,15 @@ from torch import Tensor
 from trtllm_export.runtime.tensors import FP8, as_slice, row_blocks
 from trtllm_export.runtime.weights import Piece, Weight, WeightKey
 from trtllm_export.storage.tensors import overlap
-from trtllm_export.verification.exactness import Leeway, Values, identical, is_rounding_of, roundoff, was_shifted
+from trtllm_export.verification.exactness import (
+    Leeway,
+    Values,
+    best_fit,
+    identical,
+    is_rounding_of,
+    roundoff,
+    was_shifted,
+)
 from trtllm_export.verification.pieces import read_piece, zeros_like
 from trtllm_export.verification.results import WeightFault
 
@@ -102,13 +110,15 @@ class WeightComparison:
         self._add_squares(found.real(), wanted)
         if bool(right.all()):
             return
-        reverse = is_rounding_of(expected, found, self.leeway) & ~right
+        reverse = is_rounding_of(expected, found, self.leeway)
         if found.tensor.computed or (self.model.is_norm and was_shifted(found, expected)):
-            right |= reverse  # the model's values have not been rounded as they stand, so either may be the coarser
-        elif reverse.any():
-            self.looks_finer |= bool(reverse.float().mean(1 if reverse.shape[1] > 1 else 0).max() > 0.5)
-            self.finer.setdefault(piece, _Tally()).add(reverse, found, wanted, top, left)
-        self.wrong.setdefault(piece, _Tally()).add(~(right | reverse), found, wanted, top, left)
+            # The model's values have not been rounded as they stand, so either side may be the coarser.
+            right = best_fit([right, reverse])
+        elif (finer := reverse & ~right).any():
+            self.looks_finer |= bool(finer.float().mean(1 if finer.shape[1] > 1 else 0).max() > 0.5)
+            self.finer.setdefault(piece, _Tally()).add(finer, found, wanted, top, left)
+            right |= finer
+        self.wrong.setdefault(piece, _Tally()).add(~right, found, wanted, top, left)
 
     def _add_squares(self, found: Tensor, expected: Tensor) -> None:
         norms = [

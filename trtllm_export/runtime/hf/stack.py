@@ -177,7 +177,8 @@ class HfStack:
         """The model is handed them in place of its head's output, since it may go on to scale or cap them."""
         weight, bias = self.head.weight, self.head.bias
         assert isinstance(weight, Deferred)
-        raw = weight.take_rows(tokens).linear(normed, None if bias is None else bias.take_rows(tokens))
+        with explained(self.model.label):
+            raw = weight.take_rows(tokens).linear(normed, None if bias is None else bias.take_rows(tokens))
         logits: Tensor = self._forward(self._one_token, None, {self.head: lambda _: raw[None]}).logits[0]
         return logits
 
