@@ -3,18 +3,20 @@
 import pytest
 from msgspec import inspect, structs
 
-from trtllm_export.model.facts import BLOCKS, SETTINGS, title
+from trtllm_export.model.facts import BLOCKS, OF_PREDICTORS, SETTINGS, title
 from trtllm_export.model.flattening import flat_name
 from trtllm_export.model.spec import Layer, ModelSpec
 from trtllm_export.verification.settings import compare_settings
 
 # The comparison of weights sees these, or they change nothing within the shorter context.
 PASSING = {"vocab", "tied", "context", "qkv_bias", "out_bias", "mlp_bias", "head_bias", "rope_interleaved"}
-BOUNDED = {"kv_heads", "top_k"}  # by another size
+PASSING |= set(OF_PREDICTORS)  # they do not change the logits
+# Sizes that others bound. Any other is 4 or 8.
+BOUNDED = {"kv_heads": [2, 1], "key_heads": [2, 1], "top_k": [2, 1], "groups": [4, 2], "top_groups": [1, 2]}
 
 
 def values_of(field):
-    return [2, 1] if field.name in BOUNDED else examples(field.type)
+    return BOUNDED.get(field.name) or examples(field.type)
 
 
 def examples(kind):

@@ -78,7 +78,10 @@ def _shifted_routes(rounded: Values, exact: Values, dtypes: tuple[torch.dtype, .
     noise = _FLOAT32_EPS * factor.abs().clamp_min(1) if rounded.tensor.computed or exact.tensor.computed else 0.0
     for between in dtypes:
         low, high = ((it.to(between).float() - rounded.offset).to(dtype) for it in (factor - noise, factor + noise))
-        yield (low <= rounded.stored) & (rounded.stored <= high)
+        if between == torch.float32:
+            yield (low <= rounded.stored) & (rounded.stored <= high)
+        else:  # the two differ only at a tie, and the value between them is one that was not rounded
+            yield (rounded.stored == low) | (rounded.stored == high)
 
 
 def was_shifted(*sides: Values) -> bool:
