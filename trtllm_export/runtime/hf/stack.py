@@ -196,5 +196,11 @@ class HfStack:
                 weight.is_table = module in tables or module == head
                 if self.model.table and name in self.model.table.norms:
                     weight.is_norm, weight.offset = True, self.model.table.norm_offset
-                weights[WeightKey(module, leaf, layer, expert)] = weight
+                weights[WeightKey(module, leaf, layer, expert if stacked else _expert_in(module))] = weight
         return weights
+
+
+def _expert_in(module: str) -> int | None:
+    """transformers 4 has a module for each expert."""
+    number = module.partition(".experts.")[2].partition(".")[0]
+    return int(number) if number.isdigit() else None
