@@ -11,6 +11,7 @@ from tests.support import LLAMA_NEMO1, SAMPLES
 from tests.zoo import TOKENIZER
 from trtllm_export import ExportError, convert, generate, open_checkpoint
 from trtllm_export.cli import cli
+from trtllm_export.runtime.opening import open_model
 from trtllm_export.runtime.text.codec import Codec, TextStream
 from trtllm_export.runtime.text.prompts import Prompt
 from trtllm_export.sources.tokenizers import open_tokenizer
@@ -207,3 +208,13 @@ def test_a_bad_line_stops_the_run_before_any_output(model, tmp_path):
 @pytest.mark.parametrize("arguments", [[], ["Hi", "--input", "file"], ["Hi", "--greedy", "--temperature", 1]])
 def test_misuse(arguments):
     assert run("model", *arguments).exit_code == 2
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_transformers_is_given_each_new_token_alone(original, name):
+    runner, widths = open_model(original(name), {}).backend.runner(torch.device("cpu"), "float32"), []
+    runner.model.module.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1]))
+    with torch.inference_mode():
+        _, advance = runner.start([[3, 4, 5]])
+        advance(torch.tensor([6]))
+    assert widths == [3, 1]

@@ -14,7 +14,7 @@ from trtllm_export.runtime.hf.fp8 import SiteWatcher, round_cache
 from trtllm_export.runtime.hf.model import HfModel, explained
 from trtllm_export.runtime.interface import Advance, Probe, lay_out_for_decoding, padded_left
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class HfRunner:
@@ -41,8 +41,10 @@ class HfRunner:
             yield name, by_source[source]
 
     def start(self, prompts: list[list[int]]) -> tuple[Tensor, Advance]:
-        # In a class that we do not know, padding may run through a recurrent state, or shift the positions.
-        if self.model.table or len(set(map(len, prompts))) == 1:
+        # Elsewhere padding may run through a recurrent state, or shift the positions.
+        spec = self.model.table and self.model.table.spec
+        ignores_padding = spec and spec.mixer in ("attention", "latent_attention") and not spec.temperature
+        if ignores_padding or len(set(map(len, prompts))) == 1:
             return self._start_batch(prompts)
         firsts, advances = zip(*(self._start_batch([prompt]) for prompt in prompts), strict=True)
         return torch.cat(firsts), lambda tokens: torch.cat(
