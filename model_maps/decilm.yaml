@@ -22,6 +22,7 @@ decilm:
       intermediate_size: $drop
       num_key_value_heads: $drop
       head_dim: $drop
+    reads: {head_dim: $head_size}
     other_types: [deci]
     plain: {attention_bias: false, mlp_bias: false}
     harmless: {intermediate_size: null, num_key_value_heads: null, pretraining_tp: 1}

@@ -68,7 +68,7 @@ deepseek_v3:
        mcore: self_attention.linear_proj.*, hf: self_attn.o_proj.*}
   hf:
     other_types: [kimi_k2]
-    # transformers fixes the first epsilon. Other loaders take rms_norm_eps, and Kimi K2's is the second.
+    # transformers fixes the first epsilon. Other loaders take rms_norm_eps, and Kimi K2.5's is the second.
     allows: {latent_eps: [1.0e-6, 1.0e-5], scoring: sigmoid, choice_bias: true}
     config:
       architectures: [DeepseekV3ForCausalLM]

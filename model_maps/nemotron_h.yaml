@@ -101,10 +101,14 @@ nemotron_h:
     reads:
       {layers_block_type: $block_types, mtp_layers_block_type: $predictor_block_types,
        time_step_limit: $no_time_step_limit, rope_theta: $unused, partial_rotary_factor: $unused, norm_eps: $unused,
-       mamba_ssm_cache_dtype: $unused, moe_shared_expert_overlap: $unused, use_mamba_kernels: $unused}
+       mamba_ssm_cache_dtype: $unused, moe_shared_expert_overlap: $unused, use_mamba_kernels: $unused,
+       mamba_num_groups: $unused, mamba_state_dim: $unused, mamba_expand: $unused, mamba_chunk_size: $unused,
+       mamba_dt_min: $unused, mamba_dt_max: $unused, mamba_dt_init_floor: $unused, mtp_use_repeated_layer: $unused,
+       mtp_loss_scaling_factor: $unused, keep_mtp_spec_in_bf16: $unused}
     aliases:
       {layer_types: layers_block_type, num_local_experts: n_routed_experts, mamba_n_groups: n_groups,
-       mamba_d_conv: conv_kernel, mamba_conv_bias: use_conv_bias, mamba_dt_limit: time_step_limit}
+       mamba_d_conv: conv_kernel, mamba_conv_bias: use_conv_bias, mamba_dt_limit: time_step_limit,
+       attention_head_dim: head_dim}
     plain: {attention_bias: false, mlp_bias: false, use_bias: false, mamba_proj_bias: false, mamba_hidden_act: silu}
     harmless:
       {num_nextn_predict_layers: $predictors, rms_norm_eps: $norm_eps, n_shared_experts: 1, chunk_size: 128, expand: 2,

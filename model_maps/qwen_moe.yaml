@@ -81,6 +81,7 @@ qwen3_next:
     predictor.norm: {hf: /mtp.norm.*}
   hf:
     predictor_layer: mtp.layers.{index}.
+    ignore: {"mtp.layers.[1-9]*": further modules for multi-token prediction}
     zero_centered: true
     uncentered: [delta.out_norm]
     layouts: {self_attn.q_proj.*: by_head, linear_attn.in_proj_qkvz.*: by_key_head, linear_attn.in_proj_ba.*: by_key_head}

@@ -17,6 +17,7 @@ mistralrs = pytest.importorskip("mistralrs", reason="mistralrs is not installed;
 PROMPT = "The quick brown fox jumps over the lazy dog"
 NEW_TOKENS = 8
 # With what each changes in the zoo's model. mistral.rs has no partial rotation, and scales Gemma's scores by head_dim.
+# It cannot load GPT-OSS's 16-bit experts in the form that transformers gives them.
 FAMILIES = {
     "wide": {},
     "mistral": {},
@@ -29,6 +30,9 @@ FAMILIES = {
     "gemma3": {"query_pre_attn_scalar": 32},
     "phi3": {"partial_rotary_factor": 1.0, "original_max_position_embeddings": 4096},
     "starcoder2": {},
+    "deepseek_v3": {"v_head_dim": 24},  # on a CPU it takes values to be as wide as keys
+    "glm4_moe": {"n_shared_experts": 1},
+    "qwen3_next": {},
 }
 
 

@@ -52,7 +52,7 @@ def folder(edited):
         ("Starcoder2", {"sliding_window": 16, "mlp_type": "default"}, "1.2.1", None),
         ("Gemma3", {"sliding_window": 16, "layer_types": MIXED_LAYERS}, "1.2.1", None),
         ("SeedOss", {"rope_scaling": {"rope_type": "default"}}, "1.2.1", None),
-        ("DeepseekV3", {"rope_scaling": YARN}, "1.2.1", None),
+        ("DeepseekV3", {"rope_scaling": YARN, "moe_layer_freq": 1}, "1.2.1", None),
         ("Granite", {}, "1.4.0", None),
     ],
 )

@@ -30,6 +30,11 @@ OTHER_VALUES = {
 }
 # Releases differ on the names in Nemotron-H's lists, and all read its patterns. JSON has no infinity for the limit.
 IN_AN_OLDER_FORM = {"layers_block_type", "mtp_layers_block_type", "time_step_limit"}
+OTHERWISE_IN_TRANSFORMERS_4 = [
+    ("gemma", {"hidden_act": "gelu"}),  # the exact form, where Google means the tanh one
+    ("llama4_text", {"attention_bias": True}),  # ignored
+    ("qwen3_next", {"shared_expert_intermediate_size": None}),  # which transformers 5 rejects
+]
 TRIED_APART = {"model_type", "rope_scaling", "rope_parameters", "transformers_version"}
 
 
@@ -71,8 +76,7 @@ def variants_of(comparison, names):
 
 
 def in_both_releases(model_type, changes):
-    """Gemma's "gelu" is the tanh form, as Google meant it, only since transformers 5."""
-    return IS_TRANSFORMERS_5 or (model_type, changes) != ("gemma", {"hidden_act": "gelu"})
+    return IS_TRANSFORMERS_5 or (model_type, changes) not in OTHERWISE_IN_TRANSFORMERS_4
 
 
 def test_the_zoo_has_every_class():

@@ -191,7 +191,9 @@ def _runnable_hf_config(path: Place, options: SourceOptions, tables: Sequence[Ar
         return None
     document = read_json(file)
     model_type = document.get("model_type")
-    has_table = any(table.hf and table.hf.config.get("model_type") == model_type for table in tables)
+    has_table = any(
+        table.hf and model_type in (table.hf.config.get("model_type"), *table.hf.other_types) for table in tables
+    )
     return document if has_causal_class(model_type) or (model_type and not has_table) else None
 
 

@@ -14,6 +14,10 @@ _PARTS_BY_ROLE = {
     "embedding": "tokens",
     "positions": "positions",
     "attn.norm": "attention input norm",
+    "mamba.norm": "Mamba input norm",
+    "delta.norm": "linear attention input norm",
+    "linear_mixer.norm": "attention input norm",
+    "linear_mlp.norm": "MLP input norm",
     "attn.post_norm": "attention output norm",
     "cross.norm": "cross-attention input norm",
     "mlp.norm": "MLP input norm",
@@ -21,7 +25,9 @@ _PARTS_BY_ROLE = {
     "final_norm": "final norm",
     "head": "logits",
 }
-_PARTS_BY_BLOCK = {"attn": "attention", "cross": "cross-attention", "mlp": "MLP", "moe": "MLP"}
+_PARTS_BY_BLOCK = {"attn": "attention", "cross": "cross-attention", "mlp": "MLP", "moe": "MLP", "shared": "MLP"}
+_PARTS_BY_BLOCK |= {"latent": "attention", "mamba": "Mamba", "delta": "linear attention"}
+_PARTS_BY_BLOCK |= {"linear_mixer": "attention", "linear_mlp": "MLP"}
 
 
 def part_of(role: str) -> str:

@@ -52,7 +52,10 @@ class Binder:
             return 0
         prefixes = {".".join(name.split(".")[:3]) + "." for name in self.tensors}
         modules = (predictor_prefix(naming, spec, index) for index in count(0, len(spec.predictor_layers)))
-        return len(list(takewhile(prefixes.__contains__, islice(modules, _MOST_PREDICTORS))))
+        # A name that has no layer's prefix can serve only one module.
+        roles = stack.architecture.roles.values()
+        has_one = any(role.at == "predictor_start" and str(role.hf).startswith("/") for role in roles)
+        return len(list(takewhile(prefixes.__contains__, islice(modules, 1 if has_one else _MOST_PREDICTORS))))
 
     def bind(self, stack: Stack) -> None:
         for entry in entries(stack.architecture, stack.spec, self.format, stored=self.tensors):

@@ -173,7 +173,9 @@ def _bind(checkpoint: Checkpoint, stored: Stored, options: SourceOptions) -> Non
     checkpoint.weights.ignored |= binder.ignored
     if any(name.startswith("mtp.") for name in binder.ignored):
         description.notes.append(
-            f"The prediction (MTP) layers are dropped, since {checkpoint.model_type} has no place for them."
+            f"Of the prediction (MTP) modules only the first is kept, since {checkpoint.model_type} names no more."
+            if checkpoint.spec.predictors
+            else f"The prediction (MTP) layers are dropped, since {checkpoint.model_type} has no place for them."
         )
     if binder.spare_head and stored.source.tying_field not in (options.get("overrides") or ()):
         _check_tied(checkpoint, binder.spare_head)

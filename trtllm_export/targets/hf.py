@@ -65,7 +65,7 @@ def _note(shortfall: Shortfall, has_engine: bool) -> str:
         outcome = f"So serve, triton and bench limit sequences to {shortfall.right_up_to:,} tokens there."
     else:
         outcome = "So serve, triton and bench refuse the folder there, though it is right for other loaders."
-    advice = f" {shortfall.advice}" if has_engine else ""
+    advice = f" {shortfall.advice}" if has_engine or shortfall.remedy else ""
     return f"{shortfall.sentence(_BACKEND)} {outcome}{advice}"
 
 

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import Struct
@@ -15,7 +15,7 @@ from msgspec import Struct
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.model.spec import Size
 from trtllm_export.model.split_sizes import LARGEST_TP, SplitSizes
-from trtllm_export.storage.documents import typed
+from trtllm_export.storage.documents import as_list, typed
 from trtllm_export.targets.pytorch_classes import (
     ALWAYS,
     EARLY_1_3,
@@ -23,11 +23,17 @@ from trtllm_export.targets.pytorch_classes import (
     LATE_1_3,
     OTHERS,
     OTHERS_AFTER_EARLY_1_3,
+    WITHOUT_ENGINE,
     BackendClass,
 )
 
 USE_ENGINE = "Try an engine instead: convert with --format trtllm, and build with TensorRT-LLM 1.2."
 CONVERT = "`convert --format hf` writes the model in a form that it reads."
+_OTHER_LOADER = "Serve it with another loader, such as transformers."
+_BRING_CONFIG_CODE = (
+    "Copy the original model's *.py files into the folder and its auto_map into config.json, "
+    "and give trtllm-serve --trust_remote_code."
+)
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,13 @@ class Shortfall:
     """One way in which the backend would fail to load a model, or run it wrongly."""
 
     fact: str  # continues "The backend ..."
-    advice: str = USE_ENGINE
+    remedy: str | None = None  # if there is none, an engine may do
     right_up_to: int | None = None  # sequences of this many tokens are still right
     mended_in: str | None = None
+
+    @property
+    def advice(self) -> str:
+        return self.remedy or USE_ENGINE
 
     def sentence(self, backend: str) -> str:
         return f"{backend} {self.fact}" + (f" ({self.mended_in} mends that)." if self.mended_in else ".")
@@ -61,14 +71,23 @@ class _Rope(Struct):
         return self.rope_type or self.type or "default"
 
 
+class _BlockAttention(Struct):
+    n_heads_in_group: Size | None = None
+
+
+class _Block(Struct):
+    attention: _BlockAttention
+
+
 class _Config(Struct):
     hidden_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    intermediate_size: Size | None = None
-    moe_intermediate_size: Size | None = None
+    intermediate_size: Size | list[Size] | None = None  # Nemotron-H may have one for each layer
+    moe_intermediate_size: Size | list[Size] | None = None
+    n_routed_experts: Size | None = None
     num_experts: Size | None = None
     num_local_experts: Size | None = None
     max_position_embeddings: Size = 2048
@@ -81,6 +100,9 @@ class _Config(Struct):
     partial_rotary_factor: float | None = None
     rope_scaling: _Rope | None = None
     rope_parameters: _Rope | None = None
+    hybrid_override_pattern: str = ""
+    block_configs: list[_Block] = []
+    auto_map: dict[str, Any] | None = None
 
 
 def _order(version: str) -> tuple[float, ...]:
@@ -112,14 +134,28 @@ def _read(document: Mapping[str, Any], known: BackendClass, label: object) -> tu
 
 def shortfalls(document: Mapping[str, Any], version: str | None, label: object) -> list[Shortfall]:
     """`document` is the content of config.json, and `label` names it in errors."""
+    found = _shortfalls(document, version, label)
+    if _class_name(document).startswith(WITHOUT_ENGINE):
+        return [replace(it, remedy=it.remedy or _OTHER_LOADER) for it in found]
+    return found
+
+
+def _shortfalls(document: Mapping[str, Any], version: str | None, label: object) -> list[Shortfall]:
     name = _class_name(document)
     if lacks_class(document, version):
         return [Shortfall(f"has no {name}")]
     if name not in JUDGED:
         return []
     known = JUDGED[name]
+    if missing := [key for key in known.requires if key not in document]:
+        return [Shortfall(f"needs {listing(missing, 'and')}, which config.json lacks", CONVERT)]
     fields, config = _read(document, known, label)
     found = [*_keys(fields, known), *_window(config, known), *_rope_spelling(config, known), *_rope(config, known)]
+    found += map(Shortfall, known.assumptions(fields))
+    if name == "DeciLMForCausalLM" and "AutoConfig" not in (config.auto_map or {}):
+        found.append(
+            Shortfall("reads block_configs only through the model's own configuration code", _BRING_CONFIG_CODE)
+        )
     if name == "Phi3ForCausalLM" and config.head_dim not in (None, config.hidden_size // config.num_attention_heads):
         found.append(Shortfall(f"ignores head_dim: {config.head_dim} when it splits qkv_proj"))
     return [it for it in found if not (version and it.mended_in and _order(version) >= _order(it.mended_in))]
@@ -176,15 +212,16 @@ def _rope(config: _Config, known: BackendClass) -> Iterator[Shortfall]:
     original = config.original_max_position_embeddings or rope.original_max_position_embeddings
     is_older_name = rope.kind in ("su", "yarn") and "longrope" in known.scalings  # as Phi-3's config class reads it
     kind = "longrope" if is_older_name else rope.kind
-    if kind == "default":
+    if kind == "default" or not known.reads_rope:
         return
     if kind not in known.scalings:
         yield Shortfall(f"does not apply {kind} rope_scaling to this class")
     elif kind == "dynamic":
         yield Shortfall("ignores dynamic rope_scaling", right_up_to=context)
     elif kind == "yarn":
-        # Its table of angles holds each row twice, as only DeepSeek's kernel expects.
-        yield Shortfall("applies yarn rope_scaling wrongly", mended_in=LATE_1_3)
+        if not known.own_yarn:
+            # Its table of angles holds each row twice, as only DeepSeek's kernel expects.
+            yield Shortfall("applies yarn rope_scaling wrongly", mended_in=LATE_1_3)
         lone_mscale = bool(rope.mscale) != bool(rope.mscale_all_dim) and (rope.mscale_all_dim or rope.mscale != 1)
         if rope.attention_factor is not None or not rope.truncate or lone_mscale:
             yield Shortfall("does not follow yarn's attention_factor, truncate, or an mscale without its pair")
@@ -209,10 +246,19 @@ def check_split(document: Mapping[str, Any], label: object, tp: int, pp: int, ep
             f"{label} cannot be split into {pp} pipeline stages",
             f"num_hidden_layers is {layers}. Use --pp {layers} or less.",
         )
+    if pp > 1 and not known.has_pipeline:
+        raise ExportError(
+            f"{label} cannot be split into {pp} pipeline stages",
+            "The PyTorch backend has none for this class. Use --tp.",
+        )
     has_bias = bool(known.qkv_bias and fields.get(known.qkv_bias))
 
     def problem(size: int) -> str | None:
-        attention = _attention_problem(config, known, size, has_bias) if split_attention else None
+        if known.tp_sizes and size not in known.tp_sizes:
+            return f"The PyTorch backend runs this class only on {listing(known.tp_sizes)} ranks."
+        if not split_attention:
+            return _mlp_problem(config, size, ep)
+        attention = _attention_problem(config, known, size, has_bias) or _undivided(fields, config, known, size)
         return attention or _mlp_problem(config, size, ep)
 
     if found := problem(tp):
@@ -236,8 +282,16 @@ def _attention_problem(config: _Config, known: BackendClass, tp: int, has_bias: 
     return None
 
 
+def _undivided(fields: dict[str, Any], config: _Config, known: BackendClass, tp: int) -> str | None:
+    for key, letter in known.divided.items():
+        is_used = letter is None or letter in config.hybrid_override_pattern
+        if is_used and any(isinstance(size, int) and size % tp for size in as_list(fields.get(key))):
+            return f"{key} is {fields[key]}, which {tp} does not divide."
+    return None
+
+
 def _mlp_problem(config: _Config, tp: int, ep: int) -> str | None:
-    experts = config.num_experts or config.num_local_experts
+    experts = config.num_experts or config.num_local_experts or config.n_routed_experts
     if experts and (tp % ep or experts % ep):
         return f"{ep} groups of experts must divide both the {tp} ranks and the {experts} experts."
     return _split_sizes(config).mlp_problem(tp, ep if experts else 1)
@@ -246,4 +300,6 @@ def _mlp_problem(config: _Config, tp: int, ep: int) -> str | None:
 def _split_sizes(config: _Config) -> SplitSizes:
     heads, width = config.num_attention_heads, config.moe_intermediate_size or config.intermediate_size or 0
     key = "moe_intermediate_size" if config.moe_intermediate_size else "intermediate_size"
-    return SplitSizes(heads, config.num_key_value_heads or heads, width, "num_key_value_heads", key)
+    groups = (block.attention.n_heads_in_group for block in config.block_configs)
+    kv_heads = math.gcd(*(heads // group for group in groups if group)) or config.num_key_value_heads or heads
+    return SplitSizes(heads, kv_heads, math.gcd(*as_list(width)), "num_key_value_heads", key)

@@ -40,4 +40,4 @@ def _shown(value: Any) -> Any:
 
 def comparable(model: ModelSpec, original: ModelSpec) -> bool:
     """Whether the two models' layers can be set side by side at all."""
-    return all(model.facts[name] == original.facts[name] for name in ("layers", "hidden", "post_norms"))
+    return all(model.facts[name] == original.facts[name] for name in ("layers", "hidden", "post_norms", "mixer"))

@@ -1,5 +1,6 @@
 """The config of a Hugging Face model as transformers resolves it, so that the defaults are transformers' own."""
 
+import re
 from typing import Any
 
 import transformers
@@ -16,14 +17,44 @@ _LIMITS = {
 }
 # They would have transformers import, fetch or quantise something. How a model is run is for this package to choose.
 _NOT_PASSED_ON = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation")
+_DECILM = ("nemotron-nas", "deci")
+# Earlier releases lack the class, or compute something else with it.
+_FIRST_RELEASES = {"glm4_moe": "4.54", "gpt_oss": "4.55", "qwen3_next": "4.57", "nemotron_h": "5.23"}
+_FIRST_RELEASES |= {"qwen3_5_text": "5.2", "qwen3_5_moe_text": "5.2"}
+_FIRST_WITH_SWIGLU_LIMIT = "5.23"  # before it, GPT-OSS's is always 7
 
 
 def has_causal_class(model_type: object) -> bool:
-    return isinstance(model_type, str) and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return isinstance(model_type, str) and (model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type in _DECILM)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _require_release(document: dict[str, Any], label: object) -> None:
+    model_type = str(document.get("model_type"))
+    needed = _FIRST_RELEASES.get(model_type)
+    if model_type == "gpt_oss" and document.get("swiglu_limit", 7) != 7:
+        needed = _FIRST_WITH_SWIGLU_LIMIT
+    if needed and _release(transformers.__version__) < _release(needed):
+        raise ExportError(
+            f"{label} cannot be run: transformers {transformers.__version__} is too old for this {model_type}",
+            f"Install transformers {needed} or later. `convert` needs none.",
+        )
+
+
+def build_model(config: Any, **options: Any) -> Any:
+    if config.model_type in _DECILM:
+        from trtllm_export.runtime.hf.decilm import DeciLMForCausalLM
+
+        return DeciLMForCausalLM._from_config(config, **options)  # type: ignore[no-untyped-call]
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
 def load_config(document: dict[str, Any], label: object) -> Any:
     """Only classes that transformers ships: nothing that the config names is imported."""
+    _require_release(document, label)
     if not has_causal_class(document.get("model_type")):
         raise ExportError(
             f"{label} cannot be run: its model_type is {document.get('model_type')}",
@@ -31,6 +62,10 @@ def load_config(document: dict[str, Any], label: object) -> Any:
             "comes with a model is never run. Try a newer transformers.",
         )
     try:
+        if document["model_type"] in _DECILM:
+            from trtllm_export.runtime.hf.decilm import decilm_config
+
+            return decilm_config(_checked(document, label))
         return transformers.AutoConfig.for_model(**_checked(document, label))
     except ExportError:
         raise

@@ -16,6 +16,7 @@ from trtllm_export.base.errors import ExportError
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.runtime.deferred import Deferred
 from trtllm_export.runtime.errors import Unloadable
+from trtllm_export.runtime.hf.config import build_model
 from trtllm_export.runtime.hf.fp8 import Fp8Scales
 from trtllm_export.runtime.hf.keys import LoadingRule, find_rules
 from trtllm_export.runtime.hf.tables import HfTable, find_table
@@ -58,7 +59,7 @@ class HfModel:
     ) -> None:
         self.label, self.tensors, self.quantization, self.device = tensors.label, tensors, quantization, device
         with explained(self.label), register_module_parameter_registration_hook(_weightless):  # type: ignore[arg-type]
-            self.module: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options).eval()
+            self.module: Any = build_model(config, dtype=dtype, **options).eval()
         for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))

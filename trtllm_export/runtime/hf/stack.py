@@ -195,7 +195,7 @@ class HfStack:
                 weight.site, weight.before_layers = self.model.scales.sites.get(name), module in tables
                 weight.is_table = module in tables or module == head
                 if self.model.table and name in self.model.table.norms:
-                    weight.is_norm, weight.offset = True, self.model.table.norm_offset
+                    weight.is_norm, weight.offset = True, self.model.table.norms[name]
                 weights[WeightKey(module, leaf, layer, expert if stacked else _expert_in(module))] = weight
         return weights
 

@@ -14,7 +14,7 @@ from trtllm_export.model.flattening import Facts
 from trtllm_export.model.spec import ModelSpec
 from trtllm_export.model.tables.layouts import is_transposed, row_groups
 from trtllm_export.model.tables.schema import Architecture, Role
-from trtllm_export.model.tables.slots import Entry, Slot, entries, slot_shape
+from trtllm_export.model.tables.slots import Entry, Slot, entries, is_zero_centered, slot_shape
 from trtllm_export.runtime.deferred import Deferred
 from trtllm_export.runtime.errors import Unloadable
 from trtllm_export.runtime.hf.keys import find_rules
@@ -69,13 +69,13 @@ class HfTable:
         return {name: role.site for name, role in self._factors.items() if role.site}
 
     @cached_property
-    def norms(self) -> set[str]:
-        """The names of the norms' factors."""
-        return {name for name, role in self._factors.items() if role.norm}
+    def norms(self) -> dict[str, float]:
+        """By the name of each norm's factor, what the model adds to it."""
+        return {name: self._offset(self._first_slots[name]) for name, role in self._factors.items() if role.norm}
 
-    @property
-    def norm_offset(self) -> float:
-        return 1.0 if self.architecture.hf and self.architecture.hf.zero_centered else 0.0
+    def _offset(self, slot: Slot) -> float:
+        centers_norms = self.architecture.hf and self.architecture.hf.zero_centered
+        return 1.0 if centers_norms and is_zero_centered(self.architecture, "hf", slot) else 0.0
 
     def weights(self, parameters: dict[str, Deferred]) -> WeightsByKey:
         """By role. A parameter that the table does not know goes by its own name, which the other model will lack."""
@@ -123,7 +123,7 @@ class HfTable:
             site=role.site if is_factor else None,
             is_table=role.split in ("table", "vocabulary"),
             is_norm=role.norm and is_factor,
-            offset=self.norm_offset if role.norm and is_factor else 0.0,
+            offset=self._offset(Slot(*key)),
             before_layers=role.at == "start",
         )
 

@@ -9,7 +9,7 @@ from trtllm_export.sources.fields import Fields
 _NVIDIA = ("nemo.collections.", "megatron.")
 _UNSUPPORTED = {
     "Hyena": "hyena",
-    "multimodal": r"\.vlm\.|\.speechlm|\.avlm\.|\.diffusion\.|_vl\b|neva|llava|mllama",
+    "multimodal": r"\.vlm\.|\.speechlm|\.avlm\.|\.diffusion\.|_(vl|omni|audio|asr|mimo)\b|vlmodel|neva|llava|mllama",
     "BERT": r"\.bert\.",
     "NeMo 2 T5": r"\.t5[._]",
     "embedding or reranker": "embedding|rerank",

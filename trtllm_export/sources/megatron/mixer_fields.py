@@ -1,6 +1,7 @@
 """Megatron-Core's fields for whatever mixes tokens as Llama does not. Each reader gives settings of the spec."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,8 @@ def read_mixers(fields: Fields, settings: Facts, shapes: Shapes, description: De
     found = _attention(fields, settings, shapes) | _llama4(fields, settings, description)
     if fields.get("multi_latent_attention", bool, False):
         found |= _latent_attention(fields, settings, description)
-    return found | _delta_rule(fields, settings) | _hybrid(fields, settings, shapes) | _heterogeneous(fields, settings)
+    found |= _delta_rule(fields, settings, description)
+    return found | _hybrid(fields, settings, shapes) | _heterogeneous(fields, settings)
 
 
 def _parsed(fields: Fields, name: str, read: Callable[[], Facts]) -> Facts:
@@ -140,10 +142,15 @@ def _latent_attention(fields: Fields, settings: Facts, description: Description)
     return found
 
 
-def _delta_rule(fields: Fields, settings: Facts) -> Facts:
+def _delta_rule(fields: Fields, settings: Facts, description: Description) -> Facts:
     variants = {"gdn": True, "gated_delta_net": True, "none": False}
     if not fields.choice("experimental_attention_variant", variants, "none"):
         return {}
+    if settings.get("experts") and not re.search("qwen3.?(next|5|6)", description.hints):
+        description.notes.append(
+            "Nothing says whether this is a Qwen3-Next or a Qwen3.5, which compute the same, so it is taken for the "
+            "first. For Qwen3.5's class and tensor names, pass --set hf_model_id=Qwen3.5."
+        )
     pattern = layer_pattern(fields, "linear_attention_freq", settings["layers"]) or [True]
     if isinstance(pattern, int):
         mixers = hybrids.read_attention_period(pattern, settings)
@@ -172,6 +179,8 @@ def _hybrid(fields: Fields, settings: Facts, shapes: Shapes) -> Facts:
     found = _parsed(fields, name, lambda: hybrids.read_pattern(main))
     if found["layers"] != settings["layers"]:
         raise fields.refusal(name, f"It has {found['layers']} layers, but num_layers is {settings['layers']}.")
+    if "*" not in main:
+        raise fields.unsupported(name, "It is a pure Mamba, and Nemotron-H's class cannot generate without attention.")
     predictor = predictors[0] if predictors else fields.get("mtp_hybrid_override_pattern", str, "")
     head_size = fields.get("mamba_head_dim", Size, 64)
     return {

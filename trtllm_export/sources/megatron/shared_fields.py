@@ -3,7 +3,7 @@
 from typing import Any
 
 from trtllm_export.base import limits
-from trtllm_export.base.errors import ExportError
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.model.flattening import Facts, by_layer
 from trtllm_export.model.rope_scaling import mscale_ratio, yarn_attention_factor
 from trtllm_export.model.spec import Count, LinearScaling, Llama3Scaling, Positive, RopeScaling, Size, YarnScaling
@@ -24,6 +24,13 @@ _POSITIONS = {
     "mrope": "rope",
     "relative": "relative",
     "none": "none",
+}
+_GPT_OSS_YARN = {
+    "yarn_rotary_scaling_factor": "32",
+    "yarn_original_max_position_embeddings": "4096",
+    "yarn_beta_fast": "32",
+    "yarn_beta_slow": "1",
+    "yarn_correction_range_round_to_int": "false",
 }
 
 
@@ -126,11 +133,17 @@ def rope_scaling(fields: Fields, llama3_factor: float | None, description: Descr
 
 
 def _yarn(fields: Fields) -> YarnScaling | None:
-    """Bridge 0.3 saves none of the values, so each must be there or be given with --set."""
     if fields.get("position_embedding_type", str, "").lower() != "yarn":
         fields.asked.update(name for name in fields.values if str(name).startswith("yarn_"))
         return None
     fields.require_plain({"seq_len_interpolation_factor": (1,)})
+    if missing := [name for name in _GPT_OSS_YARN if fields.values.get(name) is None]:
+        flags = " ".join(f"--set {name}={_GPT_OSS_YARN[name]}" for name in missing)
+        raise ExportError(
+            f"{fields.what} lacks {listing(missing, 'and')}",
+            "position_embedding_type is yarn, whose values Megatron-Bridge 0.3 does not save.",
+            f"Pass those that the model was trained with. The published GPT-OSS has {flags}.",
+        )
     factor = fields.get("yarn_rotary_scaling_factor", Positive)
     mscale, all_dim = (fields.get(name, float, None) for name in ("yarn_mscale", "yarn_mscale_all_dim"))
     return YarnScaling(

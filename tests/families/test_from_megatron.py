@@ -1,0 +1,172 @@
+"""Today's families from Megatron's layouts, against transformers' logits."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.conversion.helpers import assert_refused, config_of, export, invoke, load_model
+from tests.families.longhand import WRITERS
+from tests.families.twins import FIELDS, YARN, assert_same_logits, make_twin, tensors_of, twin_of
+from trtllm_export import inspect, open_checkpoint
+
+AS_HF = ("--no-tokenizer", "--format", "hf")
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_each_family_from_each_writer(name, tmp_path):
+    twin = twin_of(name)
+    sources = [twin.as_megatron(tmp_path / writer, writer) for writer in WRITERS]
+    first, *others = (export(source, tmp_path / f"from {source.name}", format="hf") for source in sources)
+    assert config_of(first.out)["model_type"] == twin.config["model_type"]
+    assert_same_logits(first.out, twin)
+    for other in others:
+        assert config_of(other.out) == config_of(first.out)
+        torch.testing.assert_close(tensors_of(other.out), tensors_of(first.out), rtol=0, atol=0)
+    assert inspect(sources[-1]).unknown_fields == []
+    assert_refused(sources[0], tmp_path / "ranks", "Use --format hf.")
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "ours"),
+    [
+        ("nemotron_h", {"hybrid_override_pattern": "MM*"}, {"hybrid_override_pattern": "MM*"}),
+        ("nemotron_h", {"hybrid_override_pattern": "*-*"}, {"hybrid_override_pattern": "*-*"}),
+        ("deepseek_v3", {"first_k_dense_replace": 3}, {"num_moe_experts": None}),
+        ("deepseek_v3", {"first_k_dense_replace": 0}, {"moe_layer_freq": 1}),
+        ("deepseek_v3", {"n_group": 1, "topk_group": 1}, {"moe_router_group_topk": 4}),
+        ("qwen3_next", {"mlp_only_layers": [1]}, {"moe_layer_freq": [1, 0, 1]}),
+    ],
+)
+def test_other_arrangements(name, theirs, ours, tmp_path):
+    twin = make_twin(name, **theirs)
+    assert_same_logits(export(twin.as_megatron(tmp_path / "source", **ours), tmp_path / "out", format="hf").out, twin)
+
+
+def test_a_tied_hybrid_gets_a_head_since_transformers_ties_none(tmp_path):
+    twin = twin_of("nemotron_h")
+    headless = replace(twin, tensors={name: it for name, it in twin.tensors.items() if name != "lm_head.weight"})
+    source = headless.as_megatron(tmp_path / "source", share_embeddings_and_output_weights=True)
+    model = load_model(export(source, tmp_path / "out", format="hf").out)
+    assert torch.equal(model.lm_head.weight, twin.tensors["backbone.embeddings.weight"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("deepseek_v3", {"moe_router_group_topk": 1}, ["moe_router_topk // moe_router_group_topk"]),
+        ("nemotron_h with experts", {"moe_router_group_topk": 1}, ["moe_router_topk // moe_router_group_topk"]),
+        ("nemotron_h", {"layernorm_epsilon": 1e-6}, ["mamba_norm_eps", "layernorm_epsilon"]),
+        ("deepseek_v3", {"layernorm_epsilon": 1e-4}, ["latent_eps", "layernorm_epsilon"]),
+        ("llama4", {"layernorm_epsilon": 1e-4}, ["qk_l2_norm and layernorm_epsilon"]),
+        ("deepseek_v3", {"moe_router_score_function": "softmax"}, ["moe_router_score_function"]),  # DeepSeek-V2
+        ("deepseek_v3", {"experimental_attention_variant": "dsa"}, ["experimental_attention_variant: 'dsa'"]),  # V3.2
+        ("nemotron_h", {"hybrid_override_pattern": "G*-"}, ["hybrid_override_pattern: 'G*-'"]),
+        ("nemotron_h", {"hybrid_override_pattern": "MMM"}, ["hybrid_override_pattern: 'MMM'", "pure Mamba"]),
+        ("nemotron_h", {"hybrid_override_pattern": None}, ["lacks hybrid_override_pattern"]),
+        ("gpt_oss", dict.fromkeys(YARN), [*YARN, "--set"]),
+    ],
+)
+def test_what_transformers_would_compute_otherwise_is_refused(name, changes, words, tmp_path):
+    assert_refused(twin_of(name).as_megatron(tmp_path / "source", **changes), tmp_path / "out", *words, options=AS_HF)
+
+
+def test_deepseek_has_dense_layers_only_at_its_start(tmp_path):
+    twin = twin_of("deepseek_v3")
+    other = {"layers.0.": "layers.1.", "layers.1.": "layers.0."}
+    tensors = {name[:6] + other.get(name[6:15], name[6:15]) + name[15:]: it for name, it in twin.tensors.items()}
+    source = replace(twin, tensors=tensors).as_megatron(tmp_path / "source", moe_layer_freq=[1, 0, 1])
+    assert_refused(source, tmp_path / "out", "cannot express", "moe_layer_freq", options=AS_HF)
+
+
+@pytest.mark.parametrize(("name", "word"), [("deepseek_v3", "latent norms"), ("llama4", "L2 norm")])
+def test_the_epsilon_of_published_models_is_tolerated_with_a_note(name, word, tmp_path):
+    source = twin_of(name).as_megatron(tmp_path / "source", layernorm_epsilon=1e-5)
+    assert any(word in note for note in export(source, tmp_path / "out", format="hf").notes)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nemo.collections.vlm.llama4.model.base.Llama4OmniConfig",
+        "megatron.bridge.models.qwen_vl.qwen35_vl_provider.Qwen35VLMoEModelProvider",
+        "megatron.bridge.models.kimi_vl.kimi_k25_vl_provider.KimiK25VLModelProvider",
+        "megatron.bridge.models.nemotron_omni.nemotron_omni_provider.NemotronOmniModelProvider",
+        "megatron.bridge.models.qwen_audio.qwen2_audio_provider.Qwen2AudioModelProvider",
+        "megatron.bridge.models.minimax_m3.minimax_m3_bridge.MiniMaxM3VLModelProvider",
+    ],
+)
+def test_nvidias_multimodal_classes_are_refused(name, tmp_path):
+    source = twin_of("olmoe").as_megatron(tmp_path / "source", name=name)
+    assert_refused(source, tmp_path / "out", "multimodal", name, options=AS_HF)
+
+
+@pytest.mark.parametrize("name", ["olmoe", "glm4_moe", "qwen3_next"])
+def test_a_users_class_name_decides_nothing(name, tmp_path):
+    twin, own = twin_of(name), "lab.llava_vl.DeepSeekMambaLlama4GptOssDeciLMConfig"
+    usual, renamed = (twin.as_megatron(tmp_path / str(it), "nemo2", it) for it in (None, own))
+    assert open_checkpoint(renamed).spec == open_checkpoint(usual).spec
+    assert inspect(renamed).model_type == name
+
+
+def test_yarn_that_bridge_lost_is_given_with_set(tmp_path):
+    twin = twin_of("gpt_oss")
+    source = twin.as_megatron(tmp_path / "source", without=YARN)
+    assert_same_logits(export(source, tmp_path / "out", format="hf", overrides=YARN).out, twin)
+
+
+def test_old_megatron_scaled_latent_scores_by_mscale(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
+    twin = make_twin("deepseek_v3", rope_scaling=scaling | {"mscale": 0.7, "mscale_all_dim": 0.7})
+    old = {"max_position_embeddings": 40, "mscale": 0.7, "mscale_all_dim": 0.7}
+    source = twin.as_megatron(tmp_path / "source", "nemo2", without=["original_max_position_embeddings"], **old)
+    out = export(source, tmp_path / "out", format="hf").out
+    assert config_of(out)["max_position_embeddings"] == 160
+    assert_same_logits(out, twin)
+    assert open_checkpoint(source, overrides={"mscale_all_dim": 0.2}).spec.score_scalar == pytest.approx(
+        open_checkpoint(source).spec.score_scalar
+    )
+
+
+def test_llama_4_trained_on_long_sequences_must_say_how_it_attends(tmp_path):
+    twin = twin_of("llama4")
+    imported, trained = (twin.as_megatron(tmp_path / f"iter_{step:07}") for step in (0, 100))
+    assert any("long_attention=nemo" in note for note in inspect(imported).notes)
+    assert_refused(trained, tmp_path / "out", "long_attention=nemo", "long_attention=meta", options=AS_HF)
+    assert_same_logits(export(trained, tmp_path / "meta", format="hf", overrides={"long_attention": "meta"}).out, twin)
+    config = config_of(export(trained, tmp_path / "nemo", format="hf", overrides={"long_attention": "nemo"}).out)
+    assert config["layer_types"] == ["chunked_attention"] * 3 and not config["attn_temperature_tuning"]
+
+
+def test_qwen3_5_is_told_from_qwen3_next_by_its_hub_name(tmp_path):
+    twin = twin_of("qwen3_5_moe")
+    source = twin.as_megatron(tmp_path / "source", "bridge-0.8", without=["hf_model_id"])
+    unnamed = export(source, tmp_path / "unnamed", format="hf")
+    assert config_of(unnamed.out)["model_type"] == "qwen3_next"
+    assert any("--set hf_model_id=Qwen3.5" in note for note in unnamed.notes)
+    assert_same_logits(unnamed.out, twin)
+    named = export(source, tmp_path / "named", format="hf", overrides={"hf_model_id": "Qwen3.5"})
+    assert config_of(named.out)["model_type"] == "qwen3_5_moe_text"
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_inspect_counts_as_transformers_does(name, tmp_path):
+    twin = twin_of(name)
+    report = inspect(twin.as_megatron(tmp_path / "source"))
+    routed = sum(tensor.numel() for key, tensor in twin.tensors.items() if ".experts." in key)
+    buffers = sum(tensor.numel() for key, tensor in twin.tensors.items() if "correction_bias" in key)
+    chosen = twin.fields.get("moe_router_topk", 1) / twin.fields.get("num_moe_experts", 1)
+    assert report.parameters == twin.parameters + buffers
+    assert report.active_parameters == report.parameters - routed * (1 - chosen)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("nemotron_h with experts", "ME*; M: mamba (1), E: experts (1), *: attention (1)"),
+        ("deepseek_v3", "ABB; A: latent attention and mlp (1), B: latent attention and experts (2)"),
+    ],
+)
+def test_inspect_shows_the_pattern(name, pattern, tmp_path):
+    shown = invoke("inspect", twin_of(name).as_megatron(tmp_path / "source")).output
+    assert pattern in " ".join(shown.split()) and "are active" in shown
