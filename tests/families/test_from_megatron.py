@@ -36,6 +36,31 @@ def test_each_family_from_each_writer(name, tmp_path):
         ("deepseek_v3", {"first_k_dense_replace": 0}, {"moe_layer_freq": 1}),
         ("deepseek_v3", {"n_group": 1, "topk_group": 1}, {"moe_router_group_topk": 4}),
         ("qwen3_next", {"mlp_only_layers": [1]}, {"moe_layer_freq": [1, 0, 1]}),
+        (
+            "qwen3_next",
+            {"layer_types": ["full_attention", *["linear_attention"] * 2]},
+            {"linear_attention_freq": [0, 1, 1]},
+        ),
+        ("qwen3_next", {"linear_num_value_heads": 6, "head_dim": 32}, {"linear_num_value_heads": 6, "kv_channels": 32}),
+        ("qwen3_5", {"tie_word_embeddings": True}, {"share_embeddings_and_output_weights": True}),
+        (
+            "nemotron_h",
+            {"n_groups": 1, "mamba_head_dim": 16},
+            {"mamba_num_groups": 1, "mamba_head_dim": 16, "mamba_num_heads": None},
+        ),
+        ("nemotron_h with experts", {"moe_latent_size": None}, {"moe_latent_size": None}),
+        (
+            "gpt_oss",
+            {"intermediate_size": 64, "num_key_value_heads": 1},
+            {"ffn_hidden_size": 64, "num_query_groups": 1},
+        ),
+        (
+            "olmoe",
+            {"num_key_value_heads": 4, "norm_topk_prob": True},
+            {"num_query_groups": 4, "moe_router_pre_softmax": False},
+        ),
+        ("glm4_moe", {"use_qk_norm": False, "head_dim": 24}, {"qk_layernorm": False, "kv_channels": 24}),
+        ("llama4", {"interleave_moe_layer_step": 1, "use_qk_norm": False}, {"moe_layer_freq": 1, "qk_l2_norm": False}),
     ],
 )
 def test_other_arrangements(name, theirs, ours, tmp_path):
