@@ -54,6 +54,16 @@ def write_sentencepiece(path, size=250_000):
     path.write_bytes(model.SerializeToString())
 
 
+def write_many_chunks(name, path):
+    """20,000 chunks of 64 kB, as torch_dist or zarr, in a folder or an archive."""
+    model = replace(LLAMA_1B, layers=26, hidden=512, heads=8, ffn=128, experts=128, vocab=8000)
+    folder = path.with_name("unpacked") if name.endswith("archive") else path
+    write = synthetic.write_zarr if "zarr" in name else synthetic.write_torch_dist
+    write(folder, model.config(), model.random_tensors(), 2)
+    if folder != path:
+        archive(folder, path, "--sort=name")
+
+
 def write(name, path):
     if name == "sentencepiece":
         return write_sentencepiece(path)
@@ -63,6 +73,8 @@ def write(name, path):
         return megatron_lm.write_torch_dist(path, megatron_lm.KIMI_K2, optimizer=True, common_file=False)
     if name in families.FAMILIES:
         return families.write_bridge(path, families.FAMILIES[name])
+    if name.startswith("20k-"):
+        return write_many_chunks(name, path)
     if name in INDEXES:
         model, tp = INDEXES[name]
         return synthetic.write_torch_dist(path, model.config(), model.noise_tensors(), tp, sparse=True)
