@@ -19,13 +19,19 @@ class Hub:
 
     def __init__(self, files):
         self.files, self.sent, self.commits, self.throttle = files, 0, set(), False
+        self.is_mirror = False
 
     def __call__(self, request):
         path = unquote(urlsplit(request.path).path)
+        if path.startswith("/api/models/org/name/tree/"):
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": ""} for name, data in self.files.items()]
+            return Answer(200, {}, json.dumps(tree).encode())
         if path.startswith("/api/models/org/name"):
             if not (commit := COMMITS.get(path.partition("/revision/")[2] or "main")):
                 return Answer(404, {"X-Error-Code": "RevisionNotFound"}, b"")
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in self.files.items()]
+            siblings = [
+                {"rfilename": name, "size": None if self.is_mirror else len(data)} for name, data in self.files.items()
+            ]
             return Answer(200, {}, json.dumps({"id": "org/name", "sha": commit, "siblings": siblings}).encode())
         if path.startswith("/org/name/resolve/"):
             if self.throttle:
@@ -68,7 +74,7 @@ def test_inspect_fetches_no_weight(hub):
     ("name", "revision"), [("org/name", "main"), ("hf://org/name@refs/pr/1/nemo/model.nemo", "refs/pr/1")]
 )
 def test_one_commit_is_read_and_recorded(name, revision, hub, folder, tmp_path):
-    hub.throttle = revision == "main"
+    hub.throttle, hub.is_mirror = revision == "main", revision != "main"
     result = run_cli("convert", name, "-o", tmp_path / "out")
     assert result.returncode == 0, result.stderr
     local = convert(folder if revision == "main" else LLAMA_NEMO1, tmp_path / "local").out

@@ -10,10 +10,11 @@ import torch
 
 from benchmarks import s3
 from benchmarks.s3 import Answer
-from benchmarks.synthetic import LAYERS, Model
+from benchmarks.synthetic import LAYERS, Model, write_zarr
 from tests.conversion.helpers import TINY, contents, export, invoke, make, packed, unpacked
 from tests.support import LLAMA_NEMO1, LLAMA_NEMO2, SAMPLES
 from trtllm_export import ExportError, convert, generate, inspect, verify
+from trtllm_export.storage import remote
 
 MANIFEST = ["export.json"]
 
@@ -60,13 +61,13 @@ def test_an_adapter_and_a_tokenizer(store, tmp_path):
     lora, tokenizer = SAMPLES / "llama31/nemo2-lora", LLAMA_NEMO2 / "context/nemo_tokenizer"
     local = convert(LLAMA_NEMO2, tmp_path / "local", lora=lora, tokenizer=tokenizer).out
     urls = {"lora": store.upload(lora), "tokenizer": store.upload(tokenizer) + "/tokenizer.json"}
-    remote = convert(LLAMA_NEMO2, tmp_path / "remote", **urls).out
-    assert contents(remote, MANIFEST) == contents(local, MANIFEST)
+    ours = convert(LLAMA_NEMO2, tmp_path / "remote", **urls).out
+    assert contents(ours, MANIFEST) == contents(local, MANIFEST)
     store.proxy.reset()
     with pytest.raises(ExportError, match="never followed"):
-        verify(remote, LLAMA_NEMO2)
+        verify(ours, LLAMA_NEMO2)
     assert not store.proxy.log
-    assert verify(remote, LLAMA_NEMO2, lora=urls["lora"]).passed
+    assert verify(ours, LLAMA_NEMO2, lora=urls["lora"]).passed
 
 
 @pytest.mark.parametrize("format", ["trtllm", "hf"])
@@ -90,6 +91,16 @@ def test_chunks_are_coalesced_and_optimizer_state_is_never_fetched(store, tmp_pa
     data, ranges = archive.read_bytes(), store.ranges_read("model.nemo")
     assert not any(marker[:600].numpy().tobytes() in data[it.start : it.stop] for it in ranges)
     assert len(ranges) < 60 < data.count(b"data.pkl") / 10
+
+
+def test_the_headers_of_equal_chunks_in_an_archive_are_asked_for_together(store, tmp_path, monkeypatch):
+    tensors = (model := Model(vocab=6400)).random_tensors()
+    cuts = {name: [list(range(0, 6401, 64)), [0, model.hidden]] for name in tensors if "word_embeddings" in name}
+    archive = packed(write_zarr(tmp_path / "source", model.config(), tensors, cuts=cuts), tmp_path / "model.nemo")
+    rounds, fetch = [], remote._fetch
+    monkeypatch.setattr(remote, "_fetch", lambda wanted: rounds.append(wanted) or fetch(wanted))
+    assert_same(store.upload(archive), archive, tmp_path, no_tokenizer=True)
+    assert len(rounds) < 100  # of which the embedding alone has that many chunks
 
 
 def test_a_listing_of_many_pages(store, tmp_path):

@@ -91,7 +91,6 @@ class Prefix:
 
     is_interrupted = False  # whatever a killed run leaves is settled by finishing the export
     scratch = None  # for expanding a gzip archive
-    owned = staticmethod(inventory_of_export)
 
     def __init__(self, url: str, overwrite: bool, shared: bool, is_file: bool) -> None:
         self.label, self.overwrite, self.shared, self.is_file = url, overwrite, shared, is_file

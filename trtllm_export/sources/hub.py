@@ -90,21 +90,29 @@ class _Repository:
 
 def open_repository(source: str) -> tuple[Folder, str, str | None]:
     """The repository, the file in it that `source` names if any, and its commit. Nothing is downloaded."""
-    from huggingface_hub import HfApi
-
     address = _Address.of(source)
     try:
-        with _explained(address.repository):
-            found = HfApi().model_info(address.repository, revision=address.revision, files_metadata=True)
+        repository = _listed(address)
     except Unavailable:
-        found = None
-    if not found or not found.sha or not found.siblings or any(file.size is None for file in found.siblings):
-        return _from_the_cache(source, address)  # offline, or behind a mirror that lists no sizes
-    sizes = {file.rfilename: file.size or 0 for file in found.siblings}
-    folder = RemoteFolder(SCHEME + address.repository, _Repository(address.repository, found.sha, sizes), "")
+        return _from_the_cache(source, address)  # which serves when offline, and otherwise says what is wrong
+    folder = RemoteFolder(SCHEME + address.repository, repository, "")
     if not address.name:
         _require_model(source, folder, address)
-    return folder, address.name, found.sha
+    return folder, address.name, repository.commit
+
+
+def _listed(address: _Address) -> _Repository:
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+    api, name = HfApi(), address.repository
+    with _explained(name):
+        found = api.model_info(name, revision=address.revision, files_metadata=True)
+        sizes = {file.rfilename: file.size for file in found.siblings or () if file.size is not None}
+        if not sizes:  # some mirrors give sizes only in the tree
+            tree = api.list_repo_tree(name, revision=found.sha, recursive=True)
+            sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+    return _Repository(name, str(found.sha), sizes)
 
 
 def _from_the_cache(source: str, address: _Address) -> tuple[Folder, str, str | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
 import re
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 RETRIES: RetryConfig = {"max_retries": 10}  # with backoff from 0.1 s to 15 s, for 3 minutes at most
 _SMALLEST_PART = 8 << 20  # S3 and Google allow 5 MiB
 _MOST_PARTS = 10_000  # S3's and Google's limit; Azure's is 50,000
+_M_ARENA_MAX = -8
 _SETTINGS = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how the names of each store's variables begin
 
 
@@ -36,6 +38,7 @@ class Bucket:
         with needs_extra("cloud", url):
             import obstore
         self._obstore, self._errors = obstore, obstore.exceptions
+        _share_heaps()
         profile = aws.profile_options(settings) if self.scheme == "s3" else {}
         endpoints = [profile.get("endpoint", ""), *(value for name, value in settings.items() if "ENDPOINT" in name)]
         options: Any = {}
@@ -157,6 +160,12 @@ class Bucket:
             logging.getLogger(__name__).warning("note: %s. They are billed until a lifecycle rule ends them.", error)
             return False
         return True
+
+
+def _share_heaps() -> None:
+    """glibc gives threads heaps of their own, up to 8 for each core, and each would keep the buffers that it frees."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def part_bytes(size: int) -> int:
