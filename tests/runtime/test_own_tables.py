@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtime.models import verify_report
+from tests.runtime.models import load_transformers, verify_report
 from tests.zoo import MODELS, SIZES, save_random_model
 from trtllm_export import convert
 
@@ -58,4 +58,15 @@ def test_an_export_carries_its_table(tmp_path, monkeypatch, format):
     )
     convert(tmp_path / "source", tmp_path / "out", format=format, model_map=table)
     table.unlink()
+    assert verify_report(tmp_path / "out", tmp_path / "source")["failures"] == []
+
+
+def test_keys_that_a_table_does_not_know_reach_a_folder_of_its_class(tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, "smollm3", ("smollm3", SIZES | {"no_rope_layer_interval": 2}))
+    save_random_model("smollm3", tmp_path / "source")
+    line = "hf: {config: {architectures: [SmolLM3ForCausalLM], model_type: smollm3}}"
+    table = write_table(tmp_path / "mine.yaml", line)
+    conversion = convert(tmp_path / "source", tmp_path / "out", format="hf", model_map=table)
+    assert load_transformers(tmp_path / "out").config.no_rope_layers == [1, 0, 1]
+    assert not any("no_rope_layers" in note for note in conversion.notes)
     assert verify_report(tmp_path / "out", tmp_path / "source")["failures"] == []

@@ -58,7 +58,8 @@ class Conversion:
     @property
     def notes(self) -> list[str]:
         notes = [*self.checkpoint.notes, *self.plan.notes]
-        if unknown := self.checkpoint.unknown_fields:
+        written = self.plan.documents.get("config.json", {}) if self.plan.format == "hf" else {}
+        if unknown := [name for name in self.checkpoint.unknown_fields if name not in written]:
             notes.append(f"These config fields are unknown, and are not applied: {', '.join(unknown)}.")
         return list(dict.fromkeys(notes))
 

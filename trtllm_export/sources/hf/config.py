@@ -1,12 +1,15 @@
 """A Hugging Face config, read by running its table's config backwards."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from trtllm_export.base.errors import ExportError, listing
-from trtllm_export.model.tables.config_values import DERIVED
+from trtllm_export.model.tables.config_values import DERIVED, is_reference
 from trtllm_export.model.tables.configs import UnreadableKey, read_config
+from trtllm_export.model.tables.loading import built_in_architectures
 from trtllm_export.model.tables.matching import describe_facts, unmet_where_present
 from trtllm_export.model.tables.schema import HF_CLASS_KEYS, Architecture, Target
 from trtllm_export.sources.fields import Fields
@@ -24,6 +27,11 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
     "pruned_heads": ({},),
     "quantization_config": (),
 }
+_WINDOW_KEYS = (
+    "sliding_window",
+    "max_window_layers",
+    "layer_types",
+)  # never unknown, since they are idle in most classes
 
 
 def describe_hf(original: Fields, tables: Sequence[Architecture]) -> Description:
@@ -51,20 +59,35 @@ def describe_hf(original: Fields, tables: Sequence[Architecture]) -> Description
     if "layer_types" not in target.meanings and kinds not in (None, DERIVED["layer_types"].write(spec)):
         raise fields.unsupported("layer_types", "This class gives all its layers the same window.")
     fields.asked.add("sliding_window")  # a class without windows pays it no heed
+    unknown = [name for name in fields.unknown("transformers") if name in original.values]
     return Description(
         {"": spec},
         precision=fields.get("dtype", str, fields.get("torch_dtype", str, None)),
         stated_vocab=spec.vocab,
-        architecture=architecture,
+        architecture=_with_unread_keys(architecture, target, original, unknown),
         zero_centered=target.zero_centered,
-        unknown=[name for name in fields.unknown("transformers") if name in original.values],
+        unknown=unknown,
     )
 
 
+def class_for(model_type: str, keys: Container[str]) -> str:
+    """The type that transformers' AutoConfig takes a config file for."""
+    return "ministral" if model_type == "mistral" and "layer_types" in keys else model_type
+
+
+def _with_unread_keys(architecture: Architecture, target: Target, fields: Fields, unknown: list[str]) -> Architecture:
+    """Only a shipped table is tested to name every key that its class reads. For any other class, none is dropped."""
+    if any(
+        table.hf and table.hf.config["model_type"] == target.config["model_type"] for table in built_in_architectures()
+    ):
+        return architecture
+    keys = (key for key in (*unknown, *_WINDOW_KEYS) if key in fields.values and key not in target.meanings)
+    unread = {key: fields.values[key] for key in keys if not is_reference(fields.values[key])}
+    return replace(architecture, hf=replace(target, harmless=unread | target.harmless))
+
+
 def _table_of(fields: Fields, tables: Sequence[Architecture]) -> tuple[Architecture, Target]:
-    model_type = fields.get("model_type", str)
-    if model_type == "mistral" and "layer_types" in fields.values:
-        model_type = "ministral"  # as transformers' AutoConfig has it
+    model_type = class_for(fields.get("model_type", str), fields.values)
     targets = [(table, table.hf) for table in reversed(tables) if table.hf]
     known = {name: (table, hf) for table, hf in targets for name in (hf.config["model_type"], *hf.other_types)}
     if model_type not in known and fields.values.get("vision_config"):
