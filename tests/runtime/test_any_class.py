@@ -15,7 +15,7 @@ from tests.runtime.models import (
     wrong_tensors,
 )
 from tests.zoo import MODELS, SIZES, save_random_model
-from trtllm_export import generate
+from trtllm_export import convert, generate
 from trtllm_export.runtime.text.prompts import Prompt
 
 _SMALL = {name: value for name, value in SIZES.items() if name != "num_key_value_heads"}
@@ -100,3 +100,11 @@ def test_what_transformers_cannot_run_is_refused(saved, change):
     edit_json(original / "config.json", **change)
     run = run_verify(original, original)
     assert run.exit_code == 1 and run.stderr.count("error: ") == 1 and "transformers" in run.stderr
+
+
+def test_a_mistral_with_layer_types_runs_as_the_ministral_that_transformers_loads(original, exported, tmp_path):
+    source = shutil.copytree(original("mistral"), tmp_path / "source")
+    edit_json(source / "config.json", layer_types=["full_attention", "sliding_attention", "sliding_attention"])
+    convert(source, tmp_path / "out")
+    assert verify_report(tmp_path / "out", source, "--tokens", 32)["failures"] == []
+    assert not verify_report(exported("mistral"), source, "--tokens", 32)["passed"]

@@ -8,6 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from trtllm_export.base import limits
 from trtllm_export.base.errors import ExportError
+from trtllm_export.sources.hf.config import class_for
 
 UNLIMITED_CONTEXT = 1 << 30  # of a model that has no positions, such as Mamba
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")
@@ -66,7 +67,8 @@ def load_config(document: dict[str, Any], label: object) -> Any:
             from trtllm_export.runtime.hf.decilm import decilm_config
 
             return decilm_config(_checked(document, label))
-        return transformers.AutoConfig.for_model(**_checked(document, label))
+        model_type = class_for(document["model_type"], document)
+        return transformers.AutoConfig.for_model(**_checked(document, label) | {"model_type": model_type})
     except ExportError:
         raise
     except Exception as error:  # its validators raise many kinds
