@@ -1,5 +1,6 @@
 """What people really pass as SOURCE."""
 
+import errno
 import shutil
 from pathlib import Path
 
@@ -146,3 +147,11 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(monkeypatch, tmp_path):
             inspect(path)
     with pytest.raises(ExportError, match="could not be fetched"):
         inspect("example-org/absent")
+
+
+def test_a_place_where_no_folder_can_be_made_is_not_blamed_on_another_job(tmp_path, monkeypatch):
+    def vanished(path, *_, **__):
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory", str(path))
+
+    monkeypatch.setattr(Path, "mkdir", vanished)
+    assert_refused(LLAMA_NEMO1, tmp_path / "out", "cannot be written", "No such file")

@@ -88,13 +88,14 @@ def test_a_damaged_result_is_neither_up_to_date_nor_replaced(name, machine, sour
     assert export(source, out, no_verify=True, overwrite=True).steps == ["build" if "engine" in name else "convert"]
 
 
-def test_empty_records_block_no_rerun(machine, source, out):
+@pytest.mark.parametrize("empty", [b"", b"{}\n"])
+def test_empty_records_block_no_rerun(machine, source, out, empty):
     export(source, out)
     (out / "engine/build.log").write_text("")
     for name, steps in (("steps.json", ["verify"]), ("checkpoint/export.json", ["convert"])):
-        (out / name).write_bytes(b"")
+        (out / name).write_bytes(empty)
         assert export(source, out).steps == steps
-    (out / "engine/engine.json").write_bytes(b"")
+    (out / "engine/engine.json").write_bytes(empty)
     assert export(source, out, overwrite=True).steps == ["build"]
 
 

@@ -57,14 +57,17 @@ class Checksums:
 
 
 def is_cut(record: File | Place) -> bool:
-    """Whether this is what a crash or a full disk leaves of one of our JSON records: nothing, zeros, or its start."""
+    """Whether this is what a crash or a full disk leaves of one of our JSON records: nothing, zeros, or its start.
+
+    An empty object counts too, since it holds nothing that could be lost.
+    """
     file = record if isinstance(record, File) else entry_at(record)
     if not isinstance(file, File):
         return False
     data = file.peek(limits.CONFIG_BYTES)
     start = b"".join(data[:64].split()).rstrip(b"\0")
     if not start.startswith(_RECORD_START):
-        return _RECORD_START.startswith(start)
+        return _RECORD_START.startswith(start) or data.strip() == b"{}"
     try:
         json.loads(data)
     except (ValueError, RecursionError):

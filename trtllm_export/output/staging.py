@@ -198,15 +198,18 @@ class Staging:
     def _acquire(self) -> int:
         deadline = time.monotonic() + _LOCK_PATIENCE
         while True:
-            # A job that is leaving may remove the folder at any moment.
-            with suppress(FileNotFoundError):
+            try:
                 self._make_work()
                 lock = os.open(self.work / "lock", os.O_RDWR | os.O_CREAT, 0o666)
                 if try_lock(lock, fcntl.LOCK_SH if self.shared else fcntl.LOCK_EX) and _is_at(lock, self.work / "lock"):
                     return lock
                 os.close(lock)
-            if time.monotonic() > deadline:
-                raise ExportError(f"another job is writing {self.label}", "Wait for it to end, or choose another -o.")
+                if time.monotonic() > deadline:
+                    advice = "Wait for it to end, or choose another -o."
+                    raise ExportError(f"another job is writing {self.label}", advice)
+            except FileNotFoundError:  # a job that is leaving may remove the folder at any moment
+                if time.monotonic() > deadline:
+                    raise
             time.sleep(0.02)
 
     def _remove_created(self) -> None:
