@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 from trtllm_export.base.arguments import is_store_url, normalises_arguments
-from trtllm_export.base.errors import ExportError, listing, needs_extra
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.base.options import (
     ConvertOptions,
     PathArg,
@@ -205,8 +205,7 @@ class Converter:
             raise
 
     def _write_archive(self, progress: Progress | None) -> None:
-        with needs_extra("runtime", "--format nemo"):
-            from trtllm_export.stream.nemo_archive import write_nemo
+        from trtllm_export.stream.nemo_archive import write_nemo
 
         checkpoint, plan = self.conversion.checkpoint, self.conversion.plan
         section, small_files = nemo1_section(checkpoint.tokenizer) if checkpoint.tokenizer else (None, {})

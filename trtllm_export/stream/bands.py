@@ -20,6 +20,7 @@ from trtllm_export.storage.tensors import Storage, StoredTensor, overlap
 from trtllm_export.stream.casts import convert_bits, is_copy, largest_magnitude
 
 BAND_BYTES = 1 << 20
+_CLASHING_STRIDE = 512  # bytes
 FP8_SLACK = 1 + 1 / 16  # clipping by this much loses no more than E4M3's rounding does
 # The smallest magnitudes that round to infinity.
 _OVERFLOW = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": 2.0**128, FP8: FP8_MAX * FP8_SLACK}
@@ -181,8 +182,18 @@ def assemble(view: View, dtype: str) -> Array:
                 for part in parts:
                     if rows := overlap(band.rows, part.rows):
                         place = out[part.top :: part.spacing[0], part.left :: part.spacing[1]]
-                        place = place.T if part.transposed else place
-                        top = rows.start - part.rows.start
-                        place[top : top + len(rows), : len(part.columns)] = reader.render(band, part, rows, dtype)[0]
+                        bits, top = reader.render(band, part, rows, dtype)[0], rows.start - part.rows.start
+                        if part.transposed:
+                            place, bits = place.T, _for_reading_by_columns(bits, dtype)
+                        place[top : top + len(rows), : len(part.columns)] = bits
             reader.verify(tensor.name)
     return out
+
+
+def _for_reading_by_columns(bits: Array, dtype: str) -> Array:
+    """Rows that lie a large power of two apart all want the same few lines of the CPU's cache. Padding parts them."""
+    if bits.strides[0] % _CLASHING_STRIDE:
+        return bits
+    padded = _buffers.take("padded", (len(bits), bits.shape[1] + 32), dtype)[:, : bits.shape[1]]
+    padded[...] = bits
+    return padded

@@ -1,32 +1,32 @@
-"""Write a .nemo archive: a plain tar around a torch_dist checkpoint, one chunk in memory at a time."""
+"""Write a .nemo archive: a plain tar around a torch_dist checkpoint, from start to end."""
 
-import io
 import json
-import pickle
 import re
 import tarfile
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import torch
-from isal.isal_zlib import crc32
-from torch.distributed.checkpoint import metadata
-from torch.distributed.checkpoint.filesystem import _StorageInfo
+from isal.isal_zlib import crc32, crc32_combine
 
 from trtllm_export.base.options import Progress
+from trtllm_export.storage.reading import Array
+from trtllm_export.storage.torch_writing import SavedChunk, TorchZip, torch_dist_index
 from trtllm_export.stream.bands import cut
-from trtllm_export.stream.memory import read_planned_bits
-from trtllm_export.targets.plan import PlannedTensor, WeightFile
+from trtllm_export.stream.sinks import Sink
+from trtllm_export.stream.writer import write_weights
+from trtllm_export.targets.plan import WeightFile
 
-_CHUNK_BYTES = 64 << 20
+_CHUNK_BYTES = 64 << 20  # NeMo's loader holds one at a time
 _DATA = "__0_0.distcp"
 _BACKENDS = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+_BACKENDS |= {"common_backend": "torch", "common_backend_version": 1}
 _NUMBERED = re.compile(r"(?<=\blayers\.)\d+\.|(?<=\bexperts\.)\d+\.")
 
 
 class Stream(Protocol):
-    def write(self, data: bytes, /) -> int: ...
+    def write(self, data: Any, /) -> int: ...
 
 
 def write_nemo(
@@ -37,22 +37,20 @@ def write_nemo(
     progress: Progress | None,
 ) -> None:
     """`describe` gets the size and CRC-32 of every member, and gives the members to add last."""
-    folder = weights.path
+    folder, chunks = weights.path, list(_chunks(weights))
+    size, saved = sum(chunk.length for chunk, _ in chunks), [chunk for chunk, _ in chunks]
     archive.write(_header(".", 0, tarfile.DIRTYPE) + _header(f"./{folder}", 0, tarfile.DIRTYPE))
-    size = sum(_saved_size(chunk.sizes, chunk.tensor.dtype) for chunk in _chunks(weights))
     archive.write(_header(f"./{folder}/{_DATA}", size))
-    index, record = _write_chunks(archive, weights, progress)
-    assert record[0] == size
+    data_file = _DataFile(archive, [framing for _, framing in chunks])
+    write_weights([weights], [data_file], lambda *_: None, progress)
     archive.write(bytes(-size % tarfile.BLOCKSIZE))
     small_files = small_files | {
-        f"{folder}/.metadata": pickle.dumps(index, protocol=4),
-        f"{folder}/common.pt": _saved({}),
-        f"{folder}/metadata.json": json.dumps(
-            _BACKENDS | {"common_backend": "torch", "common_backend_version": 1}
-        ).encode(),
+        f"{folder}/.metadata": torch_dist_index(saved, _DATA),
+        f"{folder}/common.pt": TorchZip().head + TorchZip().tail(0),
+        f"{folder}/metadata.json": json.dumps(_BACKENDS).encode(),
     }
     records = {name: (len(data), crc32(data)) for name, data in small_files.items()}
-    for name, data in (small_files | describe({f"{folder}/{_DATA}": record} | records)).items():
+    for name, data in (small_files | describe({f"{folder}/{_DATA}": (size, data_file.crc)} | records)).items():
         archive.write(_header(f"./{name}", len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE))
     archive.write(bytes(2 * tarfile.BLOCKSIZE))
 
@@ -63,70 +61,44 @@ def _header(name: str, size: int, kind: bytes = tarfile.REGTYPE) -> bytes:
     return member.tobuf(tarfile.GNU_FORMAT)
 
 
-def _saved(value: object) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()
-
-
-@cache
-def _saved_size(sizes: torch.Size, dtype: str) -> int:
-    """A member's header comes before its data, and an upload cannot go back to it."""
-    counter = _Counter()
-    torch.save(torch.empty(sizes, dtype=getattr(torch, dtype)), counter)
-    return counter.size
-
-
-class _Counter(io.BytesIO):
-    size = 0
-
-    def write(self, data: Any) -> int:
-        self.size += len(data)
-        return len(data)
-
-
-class _Chunk(NamedTuple):
-    key: str
-    tensor: PlannedTensor
-    rows: range
-    numbers: list[int]  # of its layer and expert
-
-    @property
-    def offsets(self) -> torch.Size:
-        return torch.Size([*self.numbers, self.rows.start, *(0 for _ in self.tensor.shape[1:])])
-
-    @property
-    def sizes(self) -> torch.Size:
-        return torch.Size([*(1 for _ in self.numbers), len(self.rows), *self.tensor.shape[1:]])
-
-
-def _chunks(weights: WeightFile) -> Iterator[_Chunk]:
-    """Layers, and then experts, are stacked along leading axes."""
-    for name, tensor in weights.tensors.items():
-        numbers = [int(number[:-1]) for number in _NUMBERED.findall(name)]
+def _chunks(weights: WeightFile) -> Iterator[tuple[SavedChunk, TorchZip]]:
+    """In the order in which the writer gives their bytes. Layers, and then experts, are stacked along leading axes."""
+    position, framing_of, offsets = 0, cache(TorchZip), weights.layout[1]
+    for name in sorted(weights.tensors, key=offsets.__getitem__):
+        tensor, numbers = weights.tensors[name], [int(number[:-1]) for number in _NUMBERED.findall(name)]
         key = "model." + _NUMBERED.sub("", name).replace("experts.", "experts.experts.")
-        for rows in cut(range(tensor.shape[0]), max(1, _CHUNK_BYTES * tensor.shape[0] // tensor.size)):
-            yield _Chunk(key, tensor, rows, numbers)
+        height, *inner = tensor.shape
+        for rows in cut(range(height), max(1, _CHUNK_BYTES * height // tensor.size)):
+            corner, sizes = (*numbers, rows.start, *(0 for _ in inner)), (*(1 for _ in numbers), len(rows), *inner)
+            framing = framing_of(sizes, tensor.dtype)
+            yield SavedChunk(key, tensor.dtype, corner, sizes, position, framing.size), framing
+            position += framing.size
 
 
-def _write_chunks(
-    archive: Stream, weights: WeightFile, progress: Progress | None
-) -> tuple[metadata.Metadata, tuple[int, int]]:
-    entries: dict[str, metadata.TensorStorageMetadata] = {}
-    places = {}
-    position = crc = 0
-    for chunk in _chunks(weights):
-        key, tensor, rows, numbers = chunk
-        offsets, sizes, dtype = chunk.offsets, chunk.sizes, getattr(torch, tensor.dtype)
-        entry = entries.setdefault(
-            key, metadata.TensorStorageMetadata(metadata.TensorProperties(dtype), torch.Size(), [])
-        )
-        entry.size = torch.Size([*(number + 1 for number in numbers), *tensor.shape])  # the last of them settles it
-        blob = _saved(torch.frombuffer(read_planned_bits(tensor, rows).data.cast("B"), dtype=dtype).view(sizes))
-        places[metadata.MetadataIndex(key, offsets, len(entry.chunks))] = _StorageInfo(_DATA, position, len(blob))
-        entry.chunks.append(metadata.ChunkStorageMetadata(offsets, sizes))
-        if progress:
-            progress(min(position, weights.size), weights.size)
-        position, crc = position + archive.write(blob), crc32(blob, crc)
-    index = metadata.Metadata(dict(entries), planner_data={key: (key,) for key in entries}, storage_data=places)
-    return index, (position, crc)
+class _DataFile(Sink):
+    """Takes the bytes of a safetensors file, drops its header, and puts a zip around each chunk of the rest."""
+
+    is_sequential = True
+
+    def __init__(self, archive: Stream, chunks: list[TorchZip]) -> None:
+        self.archive, self.chunks = archive, deque(chunks)
+        self.crc = 0  # of all that is written
+        self._done = self._chunk_crc = 0  # of the first chunk's data
+
+    def write(self, offset: int, block: bytes | Array) -> None:
+        rest = memoryview(block if offset else b"").cast("B")  # type: ignore[arg-type]
+        while rest:
+            chunk = self.chunks[0]
+            if not self._done:
+                self._frame(chunk.head)
+            piece, rest = rest[: chunk.data_size - self._done], rest[chunk.data_size - self._done :]
+            self.archive.write(piece)
+            self._done, self._chunk_crc = self._done + len(piece), crc32(piece, self._chunk_crc)
+            if self._done == chunk.data_size:
+                self.crc = crc32_combine(self.crc, self._chunk_crc, chunk.data_size)
+                self._frame(self.chunks.popleft().tail(self._chunk_crc))
+                self._done = self._chunk_crc = 0
+
+    def _frame(self, data: bytes) -> None:
+        self.archive.write(data)
+        self.crc = crc32(data, self.crc)
