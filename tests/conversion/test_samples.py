@@ -100,6 +100,7 @@ import sys, trtllm_export as t
 t.inspect(sys.argv[1])
 assert "numpy" not in sys.modules
 t.convert(sys.argv[1], sys.argv[2] + "/a", dtype="float16")
+t.convert(sys.argv[1], sys.argv[2] + "/a.nemo", format="nemo")
 t.convert(sys.argv[1], sys.argv[2] + "/b", quantize="fp8")
 print(*{"torch", "transformers", "ml_dtypes", "huggingface_hub", "obstore", "botocore"} & set(sys.modules))
 """

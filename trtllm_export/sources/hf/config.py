@@ -59,10 +59,11 @@ def describe_hf(original: Fields, tables: Sequence[Architecture]) -> Description
     if "layer_types" not in target.meanings and kinds not in (None, DERIVED["layer_types"].write(spec)):
         raise fields.unsupported("layer_types", "This class gives all its layers the same window.")
     fields.asked.add("sliding_window")  # a class without windows pays it no heed
+    precision = fields.get("dtype", str, fields.get("torch_dtype", str, None))
     unknown = [name for name in fields.unknown("transformers") if name in original.values]
     return Description(
         {"": spec},
-        precision=fields.get("dtype", str, fields.get("torch_dtype", str, None)),
+        precision=precision,
         stated_vocab=spec.vocab,
         architecture=_with_unread_keys(architecture, target, original, unknown),
         zero_centered=target.zero_centered,
