@@ -10,13 +10,13 @@ import tempfile
 from contextlib import contextmanager
 from multiprocessing import Process
 from pathlib import Path
-from urllib.request import urlopen
 
 from benchmarks import s3
 from benchmarks.timing import Run, remove, table
 
 ROOT = Path(__file__).parent.parent
 TOOL, S5CMD, TOP = [sys.executable, "-m", "trtllm_export"], s3.program("s5cmd"), f"s3://{s3.BUCKET}"
+EXPORTS = "s3://exports"  # a bucket of its own, since only removing one frees its disk at once
 DELAY = 0.03
 
 
@@ -41,11 +41,12 @@ def take_turns(commands, options):
     runs = [Run(command) for command in commands]
     for _ in range(options.rounds):
         for run in runs:
+            subprocess.run([S5CMD, "--log", "error", "mb", EXPORTS], check=True)
             os.sync()
             run.once()
             remove(options.work / "down.nemo", options.work / "out")
-            subprocess.run([S5CMD, "rm", f"{TOP}/out/*"], capture_output=True)
-            urlopen(f"http://{s3.HOST}:{options.ports.master}/vol/vacuum?garbageThreshold=0.1").close()
+            subprocess.run([S5CMD, "--log", "error", "rm", f"{EXPORTS}/*"], capture_output=True)
+            subprocess.run([S5CMD, "--log", "error", "rb", EXPORTS], check=True)
     return runs
 
 
@@ -55,9 +56,9 @@ def buckets(options):
     down, out = str(options.work / "down.nemo"), str(options.work / "out")
     row = table("Bucket to bucket", "TP", "Three steps", "convert", "Ratio", "Memory")
     for tp in options.tp:
-        steps = (copy(url, down), convert(down, out, "--tp", tp), copy(f"{out}/", f"{TOP}/out/"))
+        steps = (copy(url, down), convert(down, out, "--tp", tp), copy(f"{out}/", f"{EXPORTS}/out/"))
         three = ["sh", "-c", " && ".join(map(shlex.join, steps))]
-        theirs, ours = take_turns([three, convert(url, f"{TOP}/out", "--tp", tp)], options)
+        theirs, ours = take_turns([three, convert(url, f"{EXPORTS}/out", "--tp", tp)], options)
         row(
             tp,
             f"{theirs.median:.1f} s",
@@ -82,10 +83,10 @@ def through_proxy(port, delay):
 def latency(options):
     """20,000 chunks, through a proxy that adds nothing or 30 ms to each request"""
     row = table("With latency", "Source", "Command", "Without", "With 30 ms", "Ratio", "Memory")
-    with through_proxy(options.ports.s3, 0) as near, through_proxy(options.ports.s3, DELAY) as far:
+    with through_proxy(options.port, 0) as near, through_proxy(options.port, DELAY) as far:
         for name in options.chunks:
             url = uploaded(name, options.work)
-            for command in (convert(url, f"{TOP}/out"), [*TOOL, "inspect", url]):
+            for command in (convert(url, f"{EXPORTS}/out"), [*TOOL, "inspect", url]):
                 quick, slow = take_turns([[*near, *command], [*far, *command]], options)
                 times = (f"{run.median:.1f} s" for run in (quick, slow))
                 row(name, command[len(TOOL)], *times, f"{slow.median / quick.median:.2f}", f"{slow.peak} MiB")
@@ -105,11 +106,11 @@ def main():
     options = parser.parse_args()
     compileall.compile_dir(ROOT / "trtllm_export", quiet=1)
     options.work.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=options.work) as work, s3.seaweedfs(Path(work)) as options.ports:
+    with tempfile.TemporaryDirectory(dir=options.work) as work, s3.seaweedfs(Path(work)) as options.port:
         options.work = Path(work).resolve()
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
-        os.environ |= s3.settings(options.ports.s3)
+        os.environ |= s3.settings(options.port)
         suites[options.suite](options)
 
 

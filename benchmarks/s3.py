@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import NamedTuple
 
 HOST, BUCKET = "127.0.0.1", "models"
 KEY, SECRET = "loopback-key-id", "loopback-secret-key"
@@ -51,11 +50,6 @@ def s3_client(port):
     )
 
 
-class Ports(NamedTuple):
-    s3: int
-    master: int
-
-
 def _free_ports(count):
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
@@ -63,7 +57,7 @@ def _free_ports(count):
 
 @contextmanager
 def seaweedfs(folder):
-    """Yields the ports of a server that holds the empty bucket BUCKET in `folder`."""
+    """Yields the port of a server that holds the empty bucket BUCKET in `folder`."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     identity = {"name": "user", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
@@ -87,7 +81,7 @@ def seaweedfs(folder):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-2000:]}")
             time.sleep(0.1)
-        yield Ports(ports["s3.port"], ports["master.port"])
+        yield ports["s3.port"]
     finally:
         server.kill()
         server.wait()

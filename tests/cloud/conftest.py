@@ -13,7 +13,7 @@ def server(tmp_path_factory):
     pytest.importorskip("obstore")
     if not s3.program("weed"):
         pytest.skip("object stores are tested against SeaweedFS, which `make s3` installs")
-    with s3.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as ports, s3.Proxy(ports.s3) as proxy:
+    with s3.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as port, s3.Proxy(port) as proxy:
         yield proxy
 
 
