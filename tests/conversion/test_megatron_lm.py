@@ -180,6 +180,7 @@ def test_what_args_leave_unsaid(tmp_path):
         ("activation_func_tanh_clamp_scale", 4.0),
         ("attn_logit_softcapping", 30.0),
         ("enable_mhc_connections", True),
+        ("export_qk_l2_norm", True),
         ("moe_mlp_glu_interleave_size", 32),
         ("moe_num_hash_layers", 1),
         ("moe_router_load_balancing_type", "quantile_balancing"),
@@ -194,6 +195,17 @@ def test_what_args_leave_unsaid(tmp_path):
 )
 def test_other_mathematics_is_refused_by_name(flag, value, tmp_path):
     assert_refused(written(tmp_path / "run", FAMILIES["qwen3_moe"] | {flag: value}), tmp_path / "out", flag)
+
+
+def test_modelopts_switch_for_yarn_is_settled_by_the_flags_that_the_refusal_gives(tmp_path):
+    source = written(
+        tmp_path / "run", FAMILIES["gpt_oss"] | {"position_embedding_type": "rope", "enable_gpt_oss": True}
+    )
+    refusal = invoke("convert", source, "-o", tmp_path / "out", *AS_HF)
+    flags = [word for setting in re.findall(r"--set\s+(\w+=\w+)", refusal.stderr) for word in ("--set", setting)]
+    assert (refusal.exit_code, invoke("convert", source, "-o", tmp_path / "out", *AS_HF, *flags).exit_code) == (1, 0)
+    yarn = config_of(tmp_path / "out")["rope_scaling"]
+    assert (yarn["factor"], yarn["original_max_position_embeddings"], yarn["truncate"]) == (32, 131072, False)
 
 
 def test_later_fields_and_custom_layers_are_pointed_out(tmp_path):

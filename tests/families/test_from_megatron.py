@@ -1,13 +1,14 @@
 """Today's families from Megatron's layouts, against transformers' logits."""
 
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.conversion.helpers import assert_refused, config_of, export, invoke, load_model
-from tests.families.longhand import WRITERS
-from tests.families.twins import FIELDS, YARN, assert_same_logits, make_twin, tensors_of, twin_of
+from tests.families.longhand import WRITERS, to_megatron, write_checkpoint
+from tests.families.twins import FIELDS, YARN, assert_same_logits, make_twin, prediction_tensors, tensors_of, twin_of
 from trtllm_export import inspect, open_checkpoint
 
 AS_HF = ("--no-tokenizer", "--format", "hf")
@@ -124,6 +125,53 @@ def test_the_epsilon_of_published_models_is_tolerated_with_a_note(name, word, tm
 def test_nvidias_multimodal_classes_are_refused(name, tmp_path):
     source = twin_of("olmoe").as_megatron(tmp_path / "source", name=name)
     assert_refused(source, tmp_path / "out", "multimodal", name, options=AS_HF)
+
+
+@pytest.mark.parametrize(
+    ("field", "code", "family"),
+    [
+        ("transformer_layer_spec", "diffusion.models.llada15.llada15_provider.llada15_layer_spec", "llada"),
+        ("transformer_layer_spec", "models.ernie.ernie_router.ernie45_decoder_block_spec", "ernie"),
+        ("_target_", "models.gemma.gemma4_config.Gemma4ModelConfig", "gemma4"),
+        ("_target_", "models.qwen.modeling_qwen4_exp.model_config.Qwen4ExpModelConfig", "qwen4"),
+    ],
+)
+def test_bridges_other_families_are_refused_though_their_fields_are_plain(field, code, family, tmp_path):
+    code = f"megatron.bridge.{code}"
+    naming = {"name": code} if field == "_target_" else {field: {"_call_": False, "_target_": code}}
+    source = twin_of("olmoe").as_megatron(tmp_path / "source", "bridge-0.8", **naming)
+    assert_refused(source, tmp_path / "out", f"the {family} family", code, options=AS_HF)
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("qwen3_5", "G-G-*-/*-"), ("qwen3_5_moe", "GE|GE*E/*E")])
+def test_bridge_0_8_saves_qwen3_5_as_a_hybrid_of_twice_the_layers(name, pattern, tmp_path):
+    twin = twin_of(name).with_tensors(prediction_tensors(twin_of(name)))
+
+    def as_blocks(key):
+        is_second = int(".mlp." in key or ".pre_mlp_" in key)
+        key = re.sub(r"decoder\.layers\.(\d+)", lambda it: f"decoder.layers.{2 * int(it[1]) + is_second}", key)
+        key = key.replace("transformer_layer.", f"mtp_model_layer.layers.{is_second}.")
+        return key.replace("decoder.final_layernorm.", "decoder.final_norm.")
+
+    blocks = pattern.replace("|", "")[:6]
+    fields = twin.fields | {"num_layers": 6, "hybrid_layer_pattern": pattern, "is_hybrid_model": True}
+    fields |= {"linear_attention_freq": [int(it == "G") for it in blocks], "hf_model_id": None}
+    fields |= {"moe_layer_freq": [int(it == "E") for it in blocks]}
+    state = {as_blocks(key): tensor for key, tensor in to_megatron(twin.tensors, twin.config).items()}
+    config_class = "megatron.bridge.models.qwen.modeling_qwen35.model_config.Qwen35HybridModelConfig"
+    source = write_checkpoint(tmp_path / "source", "bridge-0.8", fields, state, config_class)
+    hybrid = export(source, tmp_path / "out", format="hf")
+    usual = export(twin.as_megatron(tmp_path / "usual"), tmp_path / "expected", format="hf")
+    assert config_of(hybrid.out) == config_of(usual.out) and hybrid.checkpoint.unknown_fields == []
+    torch.testing.assert_close(tensors_of(hybrid.out), tensors_of(usual.out), rtol=0, atol=0)
+    assert_refused(source, tmp_path / "other", "num_layers is 3", options=(*AS_HF, "--set", "num_layers=3"))
+
+
+@pytest.mark.parametrize("positions", ["yarn", "none"])
+def test_latent_attention_rotates_by_its_own_fields(positions, tmp_path):
+    twin = twin_of("deepseek_v3")
+    source = twin.as_megatron(tmp_path / "source", position_embedding_type=positions)
+    assert_same_logits(export(source, tmp_path / "out", format="hf").out, twin)
 
 
 @pytest.mark.parametrize("name", ["olmoe", "glm4_moe", "qwen3_next"])

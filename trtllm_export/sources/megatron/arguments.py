@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.megatron.mixer_fields import HYBRID_PATTERNS
 
 _RENAMED = {
     "num_experts": "num_moe_experts",
@@ -65,7 +66,7 @@ def _derived(args: Fields) -> dict[str, Any]:
     values["share_embeddings_and_output_weights"] = not args.get("untie_embeddings_and_output_weights", bool, False)
     if not args.get("group_query_attention", bool, False):
         values["num_query_groups"] = None
-    if _any_set(args, ("hybrid_layer_pattern", "hybrid_override_pattern")):
+    if _any_set(args, HYBRID_PATTERNS):
         values["is_hybrid_model"] = True
     if _any_set(args, ("heterogeneous_layers_config_path", "heterogeneous_layers_config_encoded_json")):
         values["heterogeneous_block_specs"] = True

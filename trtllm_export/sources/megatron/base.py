@@ -9,6 +9,7 @@ from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.expert_fields import Shapes
 from trtllm_export.sources.megatron.fused_rows import split_adapter_pieces
 from trtllm_export.sources.megatron.gated_rows import mend_adapter_rows, put_gates_first
+from trtllm_export.sources.megatron.paired_layers import in_paired_layers, with_blocks_paired
 from trtllm_export.sources.megatron.shared_fields import WINDOW_ORDERS
 from trtllm_export.sources.megatron.weights import SavedWeights, bare_name, by_layer_and_expert
 from trtllm_export.sources.source import Contents, Description, Document, Source
@@ -36,11 +37,14 @@ class MegatronSource(Source):
         self.refuse_other_models(fields, document)
         weights, saved_tp = self.read_weights(fields)
         shapes = {bare_name(name): tensor.shape for name, tensor in weights.tensors.items()}
-        description = self.describe(fields, document, shapes)
+        paired = with_blocks_paired(fields)
+        description = self.describe(paired or fields, document, shapes)
         gated = any(spec.gated for spec in description.specs.values())
         if saved_tp > 1 and gated:
             put_gates_first(weights.tensors, saved_tp)
         tensors = by_layer_and_expert(weights)
+        if paired:
+            tensors = in_paired_layers(tensors)
         mend_adapter_rows(tensors, gated)
         split_adapter_pieces(tensors, fields)
         is_legacy = predates_mcore(shapes)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.megatron.plain_fields import layer_spec_names
 
 _NVIDIA = ("nemo.collections.", "megatron.")
 _UNSUPPORTED = {
@@ -14,6 +15,13 @@ _UNSUPPORTED = {
     "NeMo 2 T5": r"\.t5[._]",
     "embedding or reranker": "embedding|rerank",
 }
+# Bridge's families whose own code has mathematics that neither a field nor a tensor shows. LLaDA has Llama's
+# config and weights, but its layer spec attends both ways.
+_OTHER_FAMILY = re.compile(
+    r"megatron\.bridge\.(?:diffusion\.)?models\.(?:\w+\.)?(?:modeling_)?"
+    r"(bagel|beam|deepseek_v4|diffusion_gemma|ernie|exaone|falcon_h1|gemma4|glm5next|glm_moe_dsa|inkling|kimi_k3"
+    r"|llada|mimo_v2_flash|minicpmo|minimax_m[23]|ministral3|muse|nemotron_labs_diffusion|qwen4|stepfun)"
+)
 _GEMMA = re.compile(
     r"nemo\.collections\.llm\.gpt\.model\.gemma[23]?\.(Code)?Gemma[23]?(Model|Config(\d+B)?)"
     r"|megatron\.bridge\.models\.gemma\.gemma[23]?_provider\.(Code)?Gemma[23]?ModelProvider(\d+B)?"
@@ -34,6 +42,12 @@ def refuse_other_models(fields: Fields, names: Sequence[str]) -> None:
                     f"{fields.what} holds a {kind} model, which is not supported",
                     f"Its class is {name}. docs/models.md lists what can be exported.",
                 )
+    for name in (*names, *layer_spec_names(fields).values()):
+        if family := _OTHER_FAMILY.match(name):
+            raise ExportError(
+                f"{fields.what} holds a model of the {family[1]} family, which is not supported",
+                f"It is built by {name}. docs/models.md lists what can be exported.",
+            )
     if fields.get("num_hard_negatives", int, None) is not None:  # whatever its class is called
         raise fields.unsupported("num_hard_negatives", "It is an embedding or reranker model, which attends both ways.")
 

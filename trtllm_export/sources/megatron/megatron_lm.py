@@ -35,6 +35,11 @@ _STATE_ENTRIES = ("args", "common_state/shard_0_1")  # FSDP's, and that of torch
 _PICKLED_ENTRY = re.compile(rb"\x04(\0\0\0)?args|common_state/")
 _OTHER_MODELS = {"encoder.": "BERT or T5", "vision_model.": "multimodal", "language_model.": "multimodal"}
 _LLAMA3_FACTOR = 8.0
+_MODELOPT_YARN = (
+    "--set position_embedding_type=yarn --set yarn_rotary_scaling_factor=32 --set yarn_beta_fast=32 "
+    "--set yarn_beta_slow=1 --set yarn_original_max_position_embeddings=131072 "
+    "--set yarn_correction_range_round_to_int=false"
+)
 
 
 class MegatronLM(MegatronSource):
@@ -97,6 +102,13 @@ class MegatronLM(MegatronSource):
         if fields.get("yaml_cfg", str, "") and "model" not in document:
             raise fields.unsupported("yaml_cfg", "The model was built from that file, which it does not hold.")
         fields.require_plain({"wide_residual_num_streams": ()})
+        fields.require_plain(dict.fromkeys(("export_qk_l2_norm", "export_moe_apply_probs_on_input"), (False,)))
+        if fields.get("enable_gpt_oss", bool, False):
+            raise fields.unsupported(
+                "enable_gpt_oss",
+                "With it ModelOpt's builder uses YaRN, whatever the other flags say, and Megatron's own ignores it. "
+                f"Pass --set enable_gpt_oss=false and, if ModelOpt built this model, {_MODELOPT_YARN}.",
+            )
         for flag in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
             if fields.get(flag, int, 0):
                 raise fields.unsupported(

@@ -24,6 +24,7 @@ _OPTIONAL_FIELDS = """
     mtp_hybrid_override_pattern linear_attention_freq linear_conv_kernel_dim linear_key_head_dim linear_num_key_heads
     linear_num_value_heads linear_value_head_dim heterogeneous_layers_config_path
 """.split()  # noqa: SIM905
+HYBRID_PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")
 _FIXED_EPS = 1e-6  # of the latent norms in transformers, and of the L2 norm in NeMo
 _TOLERATED_EPS = 1e-5  # which published models have in its place
 _LLAMA4_TEMPERATURE = {"temperature": 0.1, "temperature_period": 8192}
@@ -130,6 +131,7 @@ def _latent_attention(fields: Fields, settings: Facts, description: Description)
         "rotated_size": rotated,
         "value_size": fields.get("v_head_dim", Size, 128),
         "latent_eps": eps,
+        "positions": "rope" if settings["positions"] == "none" else settings["positions"],  # it always rotates
         "rope_interleaved": True,
         "rope_scaling": YarnScaling(factor, original, mscale_ratio(factor, mscale, all_dim), *betas)
         if is_yarn
@@ -165,17 +167,24 @@ def _delta_rule(fields: Fields, settings: Facts, description: Description) -> Fa
     }
 
 
+def stated_pattern(fields: Fields) -> tuple[str, str, list[str]]:
+    """The field that holds a hybrid's pattern, the model's blocks, and those of each prediction module.
+
+    In the pattern, | parts pipeline stages, and / comes before each prediction module.
+    """
+    stated = {name: pattern for name in HYBRID_PATTERNS if (pattern := fields.get(name, str, None))}
+    name = min(stated, key=lambda name: name not in fields.overridden, default=HYBRID_PATTERNS[-1])
+    main, *predictors = stated.get(name, "").replace("|", "").split("/")
+    return name, main, predictors
+
+
 def _hybrid(fields: Fields, settings: Facts, shapes: Shapes) -> Facts:
-    """In the pattern, | parts pipeline stages, and / comes before each prediction module."""
-    names = ("hybrid_layer_pattern", "hybrid_override_pattern")
-    stated = {name: pattern for name in names if (pattern := fields.get(name, str, None))}
-    if not stated:
-        if fields.get("is_hybrid_model", bool, False) or any(".mixer." in name for name in shapes):
-            raise fields.refusal(names[1], "It says which layers of a Mamba hybrid have which block.")
+    name, main, predictors = stated_pattern(fields)
+    is_hybrid = fields.get("is_hybrid_model", bool, False)
+    if not (main or predictors):
+        if is_hybrid or any(".mixer." in name for name in shapes):
+            raise fields.refusal(name, "It says which layers of a Mamba hybrid have which block.")
         return {}
-    fields.asked.add("is_hybrid_model")
-    name = next((name for name in stated if name in fields.overridden), next(iter(stated)))
-    main, *predictors = stated[name].replace("|", "").split("/")
     found = _parsed(fields, name, lambda: hybrids.read_pattern(main))
     if found["layers"] != settings["layers"]:
         raise fields.refusal(name, f"It has {found['layers']} layers, but num_layers is {settings['layers']}.")

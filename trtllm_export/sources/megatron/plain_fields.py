@@ -71,14 +71,19 @@ def require_plain_fields(fields: Fields, *, has_experts: bool, is_mcore: bool) -
             raise fields.unsupported("moe_router_load_balancing_type", cause)
 
 
+def layer_spec_names(fields: Fields) -> dict[str, str]:
+    """The code that builds the layers, by the field that names it."""
+    specs = {name: spec for name in _LAYER_SPECS if (spec := fields.get(name, Any, None))}
+    return {
+        name: str(spec.get("_target_") or "") if isinstance(spec, dict) else ".".join(map(str, as_list(spec)))
+        for name, spec in specs.items()
+    }
+
+
 def notes_on_layer_specs(fields: Fields) -> list[str]:
     """A user's own spec is code, which may build any layer. Most only choose kernels, so it is no reason to refuse."""
-    notes = []
-    for name in _LAYER_SPECS:
-        spec = fields.get(name, Any, None)
-        code = spec.get("_target_") if isinstance(spec, dict) else ".".join(map(str, as_list(spec)))
-        if code and not _NVIDIAS_SPEC.match(str(code)):
-            notes.append(
-                f"{name} is {code!s:.100}, whose code is not known. It is taken to build Megatron's usual layers."
-            )
-    return notes
+    return [
+        f"{name} is {code:.100}, whose code is not known. It is taken to build Megatron's usual layers."
+        for name, code in layer_spec_names(fields).items()
+        if code and not _NVIDIAS_SPEC.match(code)
+    ]

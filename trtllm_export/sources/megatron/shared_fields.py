@@ -133,7 +133,8 @@ def rope_scaling(fields: Fields, llama3_factor: float | None, description: Descr
 
 
 def _yarn(fields: Fields) -> YarnScaling | None:
-    if fields.get("position_embedding_type", str, "").lower() != "yarn":
+    is_latent = fields.get("multi_latent_attention", bool, False)  # which has YaRN fields of its own
+    if is_latent or fields.get("position_embedding_type", str, "").lower() != "yarn":
         fields.asked.update(name for name in fields.values if str(name).startswith("yarn_"))
         return None
     fields.require_plain({"seq_len_interpolation_factor": (1,)})
