@@ -39,9 +39,10 @@ def test_gemmas_own_model_class_settles_it(tmp_path):
     assert config_of(export(source, tmp_path / "out").out)["architecture"] == "GemmaForCausalLM"
 
 
-@pytest.mark.parametrize("config_class", ["lab.Config", f"{NEMO}gemma.GemmaConfig2B"])
-def test_a_gemma_with_renamed_classes_is_asked_about(config_class, tmp_path):
-    source = nemo2_with(tmp_path / "source", "lab.Model", _target_=config_class, **GEMMAS_PARTS)
+@pytest.mark.parametrize("model_class", ["lab.Model", f"{NEMO}lab.Model"])
+@pytest.mark.parametrize("config_class", ["lab.Config", f"{NEMO}lab.Config", f"{NEMO}gemma.GemmaConfig2B"])
+def test_a_gemma_with_renamed_classes_is_asked_about(model_class, config_class, tmp_path):
+    source = nemo2_with(tmp_path / "source", model_class, _target_=config_class, **GEMMAS_PARTS)
     assert_refused(source, tmp_path / "out", "--set apply_embedding_scaling=true")
     for scaled, architecture in ((True, "GemmaForCausalLM"), (False, "LlamaForCausalLM")):
         out = export(source, tmp_path / architecture, overrides={"apply_embedding_scaling": scaled}).out

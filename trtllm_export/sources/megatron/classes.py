@@ -26,7 +26,11 @@ _GEMMA = re.compile(
     r"nemo\.collections\.llm\.gpt\.model\.gemma[23]?\.(Code)?Gemma[23]?(Model|Config(\d+B)?)"
     r"|megatron\.bridge\.models\.gemma\.gemma[23]?_provider\.(Code)?Gemma[23]?ModelProvider(\d+B)?"
 )
-_OF_ANY_FAMILY = ".BridgeGPTModelConfig"
+# A fork may add classes of its own to NVIDIA's packages, so only these are known to leave the embedding as it is.
+_NOT_GEMMA = re.compile(
+    r"nemo\.collections\.llm\.gpt\.model\.(base\.GPT|llama\.(Code)?Llama\d*|nemotron\.Nemotron\d*)(Model|Config(\d+[BM])?)"
+    r"|megatron\.bridge\.models\.gpt_provider\.GPTModelProvider"
+)
 _NEMOTRON_H_ACTIVATION = "nemo.collections.llm.gpt.model.ssm.NemotronHConfigBase.<lambda>"
 _IMPORTER_DROPS = {
     "nemo.collections.llm.gpt.model.starcoder2": "the sliding window",
@@ -59,8 +63,7 @@ def scales_embedding(names: Sequence[str], looks_like_gemma: bool) -> bool | Non
     """
     if names and _GEMMA.fullmatch(names[0]):
         return True
-    is_vague = any("gemma" in name.lower() or name.endswith(_OF_ANY_FAMILY) for name in names)
-    all_known = bool(names) and all(name.startswith(_NVIDIA) for name in names) and not is_vague
+    all_known = bool(names) and all(map(_NOT_GEMMA.fullmatch, names))
     may_be_gemma = looks_like_gemma or any(map(_GEMMA.fullmatch, names))
     return None if may_be_gemma and not all_known else False
 
