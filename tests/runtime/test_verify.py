@@ -274,3 +274,10 @@ def test_an_expert_that_the_text_never_reaches_is_still_checked(original, foreig
     (tmp_path / "short.txt").write_text("a")
     layer = verify(folder, original("mixtral"), text=tmp_path / "short.txt", tokens=2).first_divergence
     assert layer.name == "layer 1"
+
+
+def test_a_folder_that_servers_would_run_as_another_class_fails(original, foreign):
+    folder = foreign("granite", format="hf")
+    edit_json(folder / "config.json", architectures=["LlamaForCausalLM"])
+    assert "LlamaForCausalLM" in verify(folder, original("granite"), tokens=8).failures[0]
+    assert verify(folder, folder, tokens=8).passed

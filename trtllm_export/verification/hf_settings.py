@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from trtllm_export.runtime.hf.config import context_length
 from trtllm_export.verification.results import Difference
@@ -53,6 +54,18 @@ def compare_configs(model: Any, original: Any, only: Iterable[str] | None = None
     if only is None and contexts[0] != contexts[1]:
         differences.append(Difference("context length", *contexts, fails=False))
     return differences
+
+
+def misnamed_class(model: Any, original: Any | None) -> list[Difference]:
+    """transformers goes by model_type, but TensorRT-LLM and other servers run the class that architectures names."""
+
+    def misnamed(module: Any) -> list[str]:
+        names = (name for name in module.config.architectures or () if name != type(module).__name__)
+        return [name for name in names if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()]
+
+    inherited = [] if original is None else misnamed(original)
+    names = (name for name in misnamed(model) if name not in inherited)
+    return [Difference("the class in architectures", name, type(model).__name__, fails=True) for name in names]
 
 
 def _settings(section: dict[str, Any], context: int, prefix: str = "") -> dict[str, Any]:

@@ -9,10 +9,12 @@ import torch
 from trtllm_export.base.errors import listing
 from trtllm_export.base.options import Progress
 from trtllm_export.model.spec import ModelSpec
+from trtllm_export.runtime.hf.stack import HfStack
 from trtllm_export.runtime.opening import OpenModel, ReferenceBackend
 from trtllm_export.runtime.reference.stack import ReferenceStack
 from trtllm_export.runtime.text.codec import Codec
 from trtllm_export.sources.tokenizers import Tokenizer
+from trtllm_export.verification.hf_settings import misnamed_class
 from trtllm_export.verification.layers import StackComparison, Streams
 from trtllm_export.verification.pairing import AnyStack, compare_described, describe, pair_stacks, pair_unloaded
 from trtllm_export.verification.proof import History, WeightProof
@@ -117,6 +119,9 @@ class Verifier:
         pairings = {name: pair_stacks(stacks[name], self.stacks[name], _prefix(name)) for name in names}
         for pairing in pairings.values():
             self._add_settings(pairing.settings)
+        if isinstance(last, HfStack) and not history.original_is_export:  # else the model is the source
+            theirs = self.last.model.module if isinstance(self.last, HfStack) else None
+            self._add_settings(misnamed_class(last.model.module, theirs))
         self.check_tokenizer(model.tokenizer)
         if not pairings or not all(pairing.comparable for pairing in pairings.values()):
             return

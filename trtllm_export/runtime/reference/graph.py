@@ -61,9 +61,9 @@ _NEUTRAL = {
     **dict.fromkeys(["apply_residual_connection_post_layernorm", "has_embedding_layernorm"], False),
     **dict.fromkeys(["rescale_before_lm_head", "type_vocab_size", "layernorm_position", "layer_idx_offset"], False),
     **dict.fromkeys(["use_input_layernorm_in_first_layer", "use_last_layernorm", "residual_scaling"], True),
-    **dict.fromkeys(["embedding_multiplier", "attention_multiplier", "residual_multiplier"], True),
-    "output_multiplier_scale": True,
-    "moe_shared_expert_intermediate_size": False,
+    **dict.fromkeys(["embedding_multiplier", "attention_multiplier", "residual_multiplier"], 1),
+    "output_multiplier_scale": 1,
+    "moe_shared_expert_intermediate_size": 0,
 }
 
 
