@@ -62,7 +62,8 @@ def test_an_export_carries_its_table(tmp_path, monkeypatch, format):
 
 
 def test_keys_that_a_table_does_not_know_reach_a_folder_of_its_class(tmp_path, monkeypatch):
-    monkeypatch.setitem(MODELS, "smollm3", ("smollm3", SIZES | {"no_rope_layer_interval": 2}))
+    fields = {"no_rope_layer_interval": 2, "tie_word_embeddings": False}
+    monkeypatch.setitem(MODELS, "smollm3", ("smollm3", SIZES | fields))
     save_random_model("smollm3", tmp_path / "source")
     line = "hf: {config: {architectures: [SmolLM3ForCausalLM], model_type: smollm3}}"
     table = write_table(tmp_path / "mine.yaml", line)
