@@ -241,3 +241,12 @@ def test_export_up_to_the_engine(store):
     assert steps("--dry-run") == ["convert", "verify"] and not store.contents("out")
     assert (steps(), steps()) == (["convert", "verify"], [])
     assert {"steps.json", "checkpoint/config.json"} <= store.contents("out").keys()
+
+
+def test_gptq_from_a_bucket_to_a_bucket_and_back_to_16_bits(store, tmp_path):
+    options = {"quantize": "nvfp4", "format": "hf", "keep": "self_attn"}
+    local, url = convert(LLAMA_NEMO1, tmp_path / "local", **options).out, store.url("out")
+    convert(store.upload(LLAMA_NEMO1), url, **options)
+    assert store.contents("out", ["export.json"]) == contents(local, ["export.json"])
+    backs = (convert(source, tmp_path / name).out for source, name in ((url, "first"), (local, "second")))
+    assert contents(next(backs), ["export.json"]) == contents(next(backs), ["export.json"])

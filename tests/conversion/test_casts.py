@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from trtllm_export.base.dtypes import FP8, bits_of
+from trtllm_export.base.dtypes import bits_of
 from trtllm_export.model.views import Arithmetic
 from trtllm_export.stream.casts import convert_bits, largest_magnitude
 
@@ -38,14 +38,6 @@ def test_casts_equal_torchs(source, target, shift):
     values = finite_values(source)
     expected = (values.float() + shift if shift else values).to(getattr(torch, target))
     np.testing.assert_array_equal(converted(values, source, target, Arithmetic(shift)), bits(expected))
-
-
-@pytest.mark.parametrize("scale", [1.0, 2.0**-9, 0.000731, 37.3])
-@pytest.mark.parametrize("source", ["bfloat16", "float16", "float32"])
-def test_fp8_bytes_equal_torchs_saturating_cast(source, scale):
-    values = finite_values(source)
-    expected = (values.float() / torch.tensor([scale])).clamp(-448, 448).to(torch.float8_e4m3fn)
-    np.testing.assert_array_equal(converted(values, source, FP8, Arithmetic(divisor=scale)), bits(expected))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from trtllm_export import ExportError
-from trtllm_export.calibration.activations import calibration_texts
+from trtllm_export.calibration.text import calibration_texts
 from trtllm_export.runtime.text.prompts import read_prompts
 
 
@@ -71,9 +71,9 @@ def test_a_missing_file_is_refused(tmp_path):
 def test_reading_needs_no_torch():
     modules = ", ".join(
         f"trtllm_export.{name}"
-        for name in ("calibration.activations", "runtime.timing", "commands.generate", "commands.verify")
+        for name in ("calibration.text", "runtime.timing", "commands.generate", "commands.verify")
     )
-    code = f"import sys, {modules}; trtllm_export.calibration.activations.calibration_texts(None)"
+    code = f"import sys, {modules}; trtllm_export.calibration.text.calibration_texts(None)"
     code += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 

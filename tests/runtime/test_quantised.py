@@ -1,18 +1,16 @@
-"""Calibration, the engine's rounding, and verify's verdict on scales."""
+"""The engine's rounding, and verify's verdict on scales."""
 
 import tarfile
 
 import pytest
 import torch
 
-from tests.runtime.models import CPU, edit_tensor, layered_logits, load_transformers
+from tests.runtime.models import CPU, edit_json, edit_tensor, layered_logits
 from tests.support import LLAMA_NEMO2
-from trtllm_export import ExportError, convert, generate, open_checkpoint, verify
-from trtllm_export.calibration import activations as calibration
-from trtllm_export.calibration.activations import calibration_texts, measure_activations
+from trtllm_export import ExportError, convert, generate, verify
+from trtllm_export.quant.schemes import Fp8
 from trtllm_export.runtime.opening import open_model
-from trtllm_export.runtime.rounding import round_to_fp8, round_to_integers
-from trtllm_export.runtime.text.prompts import shipped_texts
+from trtllm_export.runtime.rounding import Rounding, round_to_integers
 
 LAYER = "transformer.layers.1."
 FP8 = {"quantize": "fp8", "kv_cache": "fp8"}
@@ -21,45 +19,13 @@ IDS = torch.arange(3, 35)[None]
 
 def test_fp8_rounding_saturates_and_scales_on_the_way_back():
     values = torch.tensor([0.0, 0.53125, 0.54, -1000.0, 2.0**-12])
-    assert round_to_fp8(values, 0.5).tolist() == [0.0, 0.5, 0.5625, -224.0, 0.0]
+    assert Rounding(Fp8(), 0.5)(values).tolist() == [0.0, 0.5, 0.5625, -224.0, 0.0]
 
 
 def test_integer_rounding_is_symmetric_per_channel():
     weight = torch.tensor([[8.0, -8.0, 2.5, -0.5, 0.4], [0.0] * 5, [1.0, 0.3, -0.3, 0.0, -1.0]])
     expected = [[7, -8, 3, -1, 0], [0] * 5, [0.875, 0.25, -0.25, 0, -1]]
     assert round_to_integers(weight, 4, torch.bfloat16).tolist() == expected
-
-
-def test_calibration_sees_what_transformers_layers_are_given(original, monkeypatch):
-    checkpoint, texts = open_checkpoint(original("gpt2")), ["A short text.", "Another, which is a little longer."]
-    checkpoint.tokenizer.chat_templates = {}
-    model, expected = load_transformers(original("gpt2")), {}
-
-    def note(key, values):
-        expected[key] = max(expected.get(key, 0), values.abs().max().item())
-
-    for index, block in enumerate(model.transformer.h):
-        sites = {"qkv": block.attn.c_attn, "dense": block.attn.c_proj, "fc": block.mlp.c_fc, "proj": block.mlp.c_proj}
-        for site, module in sites.items():
-            module.register_forward_pre_hook(lambda _, args, key=(index, site): note(key, args[0]))
-        block.attn.c_attn.register_forward_hook(lambda _, args, qkv, key=(index, "kv"): note(key, qkv[..., 64:]))
-    for text in texts:
-        model(torch.tensor([checkpoint.tokenizer.load().encode(text).ids]))
-    assert measure_activations(checkpoint, texts, "cpu") == pytest.approx(expected, rel=1e-4)
-    monkeypatch.setattr(calibration, "_HELD_VALUES", 1)  # one pass for each text
-    assert measure_activations(checkpoint, texts, "cpu") == pytest.approx(expected, rel=1e-4)
-
-
-def test_calibration_needs_a_tokenizer(original):
-    with pytest.raises(ExportError, match="--tokenizer"):
-        measure_activations(open_checkpoint(original("gpt2"), no_tokenizer=True), ["Text."], "cpu")
-
-
-def test_verify_does_not_judge_on_the_calibration_text():
-    def lines(texts):
-        return {line.strip() for text in texts for line in text.splitlines() if len(line) > 10}
-
-    assert len(calibration_texts(None)) > 10 and not lines(calibration_texts(None)) & lines(shipped_texts("evaluation"))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +38,6 @@ def test_verify_does_not_judge_on_the_calibration_text():
         ("mixtral", FP8 | {"tp": 2, "ep": 2}),
         ("mixtral", FP8 | {"format": "hf"}),
         ("wide", {"quantize": "int8", "tp": 2}),
-        ("wide", {"quantize": "int4"}),
     ],
 )
 @torch.inference_mode()
@@ -136,7 +101,10 @@ def test_a_scale_of_zero_fails(original, foreign):
 
 
 def test_int4s_own_loss_hides_no_fault(original, foreign):
-    folder = foreign("wide", quantize="int4")
+    """As 0.1.0 wrote it: 16-bit files, which the build packs."""
+    folder = foreign("wide", quantize="int8")
+    edit_json(folder / "config.json", quantization={"quant_algo": "W4A16"})
+    assert verify(folder, original("wide"), max_kl=9).failures == []
     edit_tensor(folder, f"{LAYER}mlp.proj.weight", lambda weight: weight * 1.02)
     assert verify(folder, original("wide")).first_divergence.name == "layer 1"
 

@@ -112,7 +112,7 @@ def test_the_first_stages_take_the_remaining_layers():
         ({"hidden_act": "swiglu"}, "hidden_act"),
         ({"rotary_pct": 0.5}, "rotary_pct"),
         ({"residual_mlp": True}, "residual_mlp"),
-        ({"quantization": {"quant_algo": "W4A16_AWQ"}}, "W4A16_AWQ"),
+        ({"quantization": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
         ({"quantization": {"quant_algo": "FP8", "exclude_modules": []}}, "lm_head"),
         ({"architecture": "Gemma2ForCausalLM"}, "query_pre_attn_scalar"),
         ({"mapping": {"world_size": 3, "tp_size": 3}}, "does not divide"),

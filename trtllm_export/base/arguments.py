@@ -33,10 +33,13 @@ CHOICES: dict[str, dict[str | None, tuple[str, ...]]] = {
     },
     "quantize": {
         "fp8": ("float8", "e4m3", "fp8-e4m3"),
+        "fp8-block": ("fp8-block-scales", "fp8-pb-wo"),
+        "nvfp4": ("fp4",),
         "int8": ("int8-wo", "w8a16"),
-        "int4": ("int4-wo", "w4a16"),
+        "int4": ("int4-wo", "w4a16", "int4-awq", "w4a16-awq"),
         None: ("none",),
     },
+    "method": {"round": ("rtn",), "gptq": (), None: ("auto",)},
     "kv_cache": {"fp8": ("float8", "e4m3", "fp8-e4m3"), None: ("auto", "none")},
 }
 _INT32_MAX = (1 << 31) - 1  # engines hold every size in that type
@@ -80,12 +83,16 @@ def normalised(name: str, value: Any) -> Any:
         return _choice(name, value)
     if name in ("adapters", "models"):
         return [normalised_path(name, item) for item in ([value] if isinstance(value, str | os.PathLike) else value)]
+    if name == "keep":
+        return [value] if isinstance(value, str) else list(map(str, value))
     if name in PATHS:
         return normalised_path(name, value)
     if name in _LARGEST_COUNTS and (type(value) is not int or not 1 <= value <= _LARGEST_COUNTS[name]):
         raise ExportError(
             f"{name} cannot be {value!r}", f"Use a whole number, 1 or more, up to {_LARGEST_COUNTS[name]:,}."
         )
+    if name == "max_kl" and not (isinstance(value, int | float) and value >= 0):
+        raise ExportError(f"max_kl cannot be {value!r}", "Use a number, 0 or more.")
     if name in _NAMES:
         _refuse_empty(name, str(value))
     if name == "device":

@@ -17,6 +17,7 @@ class Dtype(NamedTuple):
 
 FP8 = "float8_e4m3fn"
 FP8_MAX = 448.0
+FP8_SLACK = 1 + 1 / 16  # clipping by this much loses no more than E4M3's rounding does
 FLOATS = ("bfloat16", "float16", "float32")
 DTYPES = {
     "bfloat16": Dtype(2, "BF16", "BFloat16Storage", "bfloat16"),

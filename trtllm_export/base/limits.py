@@ -19,6 +19,8 @@ TEXT_FILE_CHARACTERS = 256 << 20
 TEXT_FILE_ENTRIES = 500_000  # prompts or paragraphs
 PROMPT_CHARACTERS = 5_000_000  # more than a million tokens of English
 PROMPT_MESSAGES = 10_000
+TEXT_TOKENS = 8192  # that `verify` runs of a file, unless it is asked for more
+MAX_KL = 0.3  # in nats for each token: the most that a quantised model may lose, by default
 CALIBRATION_CHARACTERS = 16_000_000
 STOP_CHARACTERS = 1000
 

@@ -10,7 +10,7 @@ from trtllm_export.base.errors import ExportError
 PathArg = str | PathLike[str]
 Format = Literal["trtllm", "hf", "nemo"]
 DtypeName = Literal["bfloat16", "float16", "float32"]
-QuantizeMode = Literal["fp8", "int8", "int4"]
+QuantizeMode = Literal["fp8", "fp8-block", "nvfp4", "int8", "int4"]
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
@@ -36,6 +36,8 @@ class TargetOptions(TypedDict, total=False):
     ep: int
     parallel_embedding: bool
     quantize: QuantizeMode | None
+    method: Literal["round", "gptq"] | None
+    keep: Sequence[str] | None
     kv_cache: Literal["fp8"] | None
     calibration: PathArg | None
 

@@ -1,1 +1,1 @@
-"""Finds the scales of a quantised export."""
+"""Fills the store of a quantised export: scales, and with GPTQ the codes as well."""

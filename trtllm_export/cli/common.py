@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
+from trtllm_export.base import limits
 from trtllm_export.base.arguments import CHOICES, normalised
 from trtllm_export.base.errors import ExportError, format_bytes
 from trtllm_export.base.options import Progress
@@ -98,12 +99,30 @@ target_options = option_group(
     click.option("--pp", type=POSITIVE, metavar="N", default=1, help="Pipeline stages."),
     click.option("--ep", type=POSITIVE, metavar="N", default=1, help="Expert-parallel groups among the --tp ranks."),
     click.option("--parallel-embedding", is_flag=True, help="Split the embedding across ranks instead of copying it."),
-    click.option("--quantize", type=Spelled("quantize"), help="FP8, or weight-only INT8 or INT4."),
+    click.option("--quantize", type=Spelled("quantize"), help="Store the layers' matrices in fewer bits."),
+    click.option(
+        "--method", type=Spelled("method"), help="By default gptq for 4 bits, and round, which is quick, for 8."
+    ),
+    click.option("--keep", metavar="PATTERN", multiple=True, help="Leave the modules of this name unquantised."),
     click.option("--kv-cache", type=Spelled("kv_cache"), help="Quantise the KV cache."),
-    click.option("--calibration", metavar="FILE", help="Text or JSON Lines from which to measure FP8 scales."),
+    click.option("--calibration", metavar="FILE", help="Text or JSON Lines like your prompts, to quantise for."),
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+gate_options = option_group(
+    click.option(
+        "--text", metavar="FILE", help=f"Text or JSON Lines to verify on, up to {limits.TEXT_TOKENS:,} tokens of it."
+    ),
+    click.option(
+        "--max-kl",
+        type=click.FloatRange(min=0),
+        default=limits.MAX_KL,
+        show_default=True,
+        metavar="X",
+        help="The most that a quantised model may lose.",
+    ),
+)
+
 device_option = click.option("--device", default="cpu", show_default=True, help="The torch device that runs the model.")
 
 
@@ -125,13 +144,20 @@ def progress_display(action: str) -> Iterator[Progress]:
         return
     from tqdm import tqdm
 
-    with tqdm(desc=action, unit="B", unit_scale=True, leave=False, delay=0.2) as bar:
+    bars: list[Any] = []  # one, from the first report to the last, since other steps come before and after
 
-        def advance(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
+    def advance(done: int, total: int) -> None:
+        if not bars:
+            bars.append(tqdm(desc=action, total=total, unit="B", unit_scale=True, leave=False, delay=0.2))
+        bars[0].update(done - bars[0].n)
+        if done == total:
+            bars.pop().close()
 
+    try:
         yield advance
+    finally:
+        for bar in bars:
+            bar.close()
 
 
 def _plain_progress(action: str, interval: float = 5.0) -> Progress:

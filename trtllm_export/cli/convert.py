@@ -30,8 +30,10 @@ def command(source: str, out: str, dry_run: bool, as_json: bool, **options: Any)
     started = time.monotonic()
     from trtllm_export.commands.convert import convert
 
-    with common.progress_display("writing") as progress:
-        conversion = convert(source, out, dry_run=dry_run, progress=progress, **options)
+    with common.progress_display("calibrating") as calibrating, common.progress_display("writing") as writing:
+        conversion = convert(
+            source, out, dry_run=dry_run, progress=writing, calibration_progress=calibrating, **options
+        )
     common.echo_notes(conversion.notes)
     if as_json:
         click.echo(json.dumps(as_document(conversion, dry_run), indent=2))

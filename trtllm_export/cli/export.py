@@ -1,5 +1,4 @@
 import json
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from trtllm_export.cli.common import (
     Spelled,
     device_option,
     echo_notes,
+    gate_options,
     json_option,
     let_idle_threads_sleep,
     progress_display,
@@ -46,6 +46,7 @@ class _ExportCommand(PassingCommand):
 @source_options
 @build_options
 @click.option("--against", metavar="ORIGINAL", help="What to verify against. By default, SOURCE.")
+@gate_options
 @device_option
 @click.option("--no-verify", is_flag=True, help="Skip the verification.")
 @click.option("--no-engine", is_flag=True, help="Stop after the verification.")
@@ -70,24 +71,18 @@ def command(ctx: click.Context, /, config: str | None, flags: list[str], **optio
 
     as_json, dry_run = job.pop("as_json", False), job.get("dry_run", False)
     let_idle_threads_sleep()
-    with ExitStack() as display:
-        advance = display.enter_context(progress_display("converting"))
-
-        def progress(done: int, total: int) -> None:
-            advance(done, total)
-            if done == total:
-                display.close()  # or the bar would stay through the later steps
-
-        result = export(progress=progress, status=echo_status, **job)
+    with progress_display("calibrating") as calibrating, progress_display("converting") as converting:
+        result = export(progress=converting, calibration_progress=calibrating, status=echo_status, **job)
     echo_notes(result.notes)
     if as_json:
         places = {"checkpoint": str(result.checkpoint), "engine": result.engine and str(result.engine)}
         plan = result.conversion and as_document(result.conversion, dry_run)
         document = places | {"steps": result.steps, "dry_run": dry_run, "plan": plan, "notes": result.notes}
+        document["loss"] = result.loss
         click.echo(json.dumps(document, indent=2))
     elif dry_run:
         if result.conversion:
             show_plan(result.conversion)
         click.echo(f"Would {listing(result.steps, 'and')}, to give {result.engine or result.checkpoint}")
     else:
-        click.echo(f"Exported {result.engine or result.checkpoint}")
+        click.echo(f"Exported {result.engine or result.checkpoint}" + (f"; {result.loss}" if result.loss else ""))

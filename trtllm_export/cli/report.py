@@ -92,7 +92,10 @@ def report_lines(result: Verification, verbose: bool = False) -> Iterator[str]:
     yield from (f"note: {note}" for note in result.notes)
     yield ""
     if result.passed:
-        yield click.style("PASSED", fg="green", bold=True) + f": {result.model} matches {result.original}"
+        loss = f"; {result.loss}" if result.loss else ""
+        yield click.style("PASSED", fg="green", bold=True) + f": {result.model} matches {result.original}{loss}"
     else:
         yield click.style("FAILED", fg="red", bold=True) + f": {result.model} does not match {result.original}"
         yield from (f"  {failure}." for failure in result.failures)
+        if result.loss:
+            yield f"  {result.loss}."

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from trtllm_export.cli.common import device_option, let_idle_threads_sleep, source_options
+from trtllm_export.cli.common import device_option, gate_options, let_idle_threads_sleep, source_options
 
 
 @click.command("verify")
@@ -11,8 +11,13 @@ from trtllm_export.cli.common import device_option, let_idle_threads_sleep, sour
 @click.option("--against", metavar="ORIGINAL", required=True, help="A NeMo, Hugging Face or TensorRT-LLM checkpoint.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.option("--verbose", is_flag=True, help="Draw the chart of the layers even if all is well.")
-@click.option("--text", metavar="FILE", help="Text or JSON Lines to run, in place of the built-in text.")
-@click.option("--tokens", type=click.IntRange(min=2), metavar="N", help="How many to run: 128, or 256 if quantised.")
+@gate_options
+@click.option(
+    "--tokens",
+    type=click.IntRange(min=2),
+    metavar="N",
+    help="How many to run. Of the built-in text, 128, or 2,048 if quantised.",
+)
 @device_option
 @source_options
 def command(model: str, against: str, as_json: bool, verbose: bool, **options: Any) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
@@ -33,7 +35,6 @@ from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.places import Place, as_place, contains
 from trtllm_export.storage.requests import StoreError
 from trtllm_export.storage.versions import Versions
-from trtllm_export.stream.bands import StaleScale
 from trtllm_export.stream.writer import write_weights
 from trtllm_export.targets.nemo import CONFIG_NAME
 from trtllm_export.targets.peft import plan_peft
@@ -41,7 +42,8 @@ from trtllm_export.targets.plan import Plan, WeightFile
 from trtllm_export.targets.planning import plan_export
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from pathlib import Path
+from typing_extensions import Unpack
 
 
 @dataclass
@@ -76,6 +78,7 @@ def convert(
     overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
+    calibration_progress: Progress | None = None,
     **options: Unpack[ConvertOptions],
 ) -> Conversion:
     """Convert `source` into the folder `out`, or with format="nemo" into that file. Refusals raise ExportError.
@@ -84,7 +87,7 @@ def convert(
     """
     converter = Converter(source, out, overwrite, options)
     converter.check_destination(dry_run)
-    return converter.conversion if dry_run else converter.write(progress)
+    return converter.conversion if dry_run else converter.write(progress, calibration_progress)
 
 
 class Converter:
@@ -112,16 +115,16 @@ class Converter:
                 "The float32 weights are rounded to bfloat16, since an engine has fused attention only in 16 bits. "
                 "--dtype float32 keeps them."
             )
-        plan = _plan(checkpoint, select(self.options, TargetOptions))
+        plan = _plan(checkpoint, select(self.options, TargetOptions), self.staging.store)
         _check_places(checkpoint, self.staging, options)
         self.conversion = Conversion(
             as_place(out), checkpoint, plan, _share_of(plan, options), self.staging.free_bytes()
         )
-        self.scale_finder = None
-        if options.get("quantize") == "fp8" or options.get("kv_cache"):
-            from trtllm_export.calibration.scales import ScaleFinder
+        self.calibrator = None
+        if plan.recipe and plan.recipe.files:
+            from trtllm_export.calibration.calibrator import Calibrator
 
-            self.scale_finder = ScaleFinder(checkpoint, self.options)
+            self.calibrator = Calibrator(checkpoint, plan.recipe, self.options)
 
     def check_destination(self, dry_run: bool) -> None:
         """Whether other jobs' work is this job's too can be told only with the lock, which this does not take."""
@@ -129,22 +132,17 @@ class Converter:
         if not staging.has_work and (not staging.shared or (dry_run and not inventory_of_export(staging.out))):
             staging.check_destination(by_checksum=not dry_run)
 
-    def write(self, progress: Progress | None, reuse: bool = False) -> Conversion:
+    def write(
+        self, progress: Progress | None, calibration_progress: Progress | None = None, reuse: bool = False
+    ) -> Conversion:
         """With `reuse`, as with --ranks, an earlier export that has the very same content is kept."""
         reuse = reuse or self.staging.shared
         if self.staging.is_file:
             self._write_archive(progress)
-        elif self.scale_finder is None:
-            self._write_folder(progress, reuse)
         else:
-            if not self.staging.has_work and not (reuse and os.path.exists(self.staging.out)):
-                self.staging.require_room(self.conversion.size)
-            try:
-                self._plan_scales(trust_stored=not self.staging.shared)  # its own ranks could not show a stale one
-                self._write_folder(progress, reuse)
-            except StaleScale:
-                self._plan_scales(trust_stored=False)
-                self._write_folder(progress, reuse)
+            self._write_folder(progress, reuse, calibration_progress)
+            if self.calibrator and isinstance(self.staging, Prefix) and not self.conversion.missing_ranks:
+                shutil.rmtree(self.staging.store, ignore_errors=True)
         return self.conversion
 
     def describe(self, small_files: dict[str, bytes]) -> Manifest:
@@ -152,14 +150,19 @@ class Converter:
         with self.versions.watching():  # it reads the model map again
             return describe_export(conversion.checkpoint, conversion.plan, self.options, small_files, conversion.notes)
 
-    def _plan_scales(self, trust_stored: bool) -> None:
-        assert self.scale_finder is not None
-        conversion, scales = self.conversion, self.scale_finder.find(trust_stored)
-        conversion.plan = plan_export(conversion.checkpoint, scales=scales, **select(self.options, TargetOptions))
-        conversion.plan.notes += scales.notes
-        conversion.files = _share_of(conversion.plan, self.options)
+    def _calibrate(self, manifest: Manifest, progress: Progress | None) -> str | None:
+        """Fill the store at which the plan points, if it does. Returns a digest of that and of the source."""
+        conversion, staging, calibrator = self.conversion, self.staging, self.calibrator
+        if calibrator is None:
+            return None
+        if not staging.store.exists():
+            staging.require_room(conversion.size + sum(file.size for file in calibrator.recipe.files.values()))
+        digest, notes = calibrator.fill(manifest.fingerprint, staging.shared, progress)
+        conversion.plan.notes += notes
+        manifest.notes = conversion.notes
+        return digest
 
-    def _write_folder(self, progress: Progress | None, reuse: bool) -> None:
+    def _write_folder(self, progress: Progress | None, reuse: bool, calibration_progress: Progress | None) -> None:
         conversion, staging = self.conversion, self.staging
         checkpoint, plan = conversion.checkpoint, conversion.plan
         small_files = _small_files(checkpoint, plan)
@@ -167,12 +170,14 @@ class Converter:
         earlier = EarlierExport(staging.out, plan.files, small_files, staging.checksums)
         conversion.kept = len(conversion.files)
         # The long comparison is made without the lock, which other jobs wait for and a read-only folder cannot give.
-        is_there = reuse and not staging.is_interrupted and earlier.is_same_export(conversion.files)
+        can_compare = reuse and not staging.is_interrupted and not self.calibrator
+        is_there = can_compare and earlier.is_same_export(conversion.files)
         if is_there and not earlier.lost_files() and not staging.has_work:
             conversion.was_up_to_date = True
             return
         with staging:
-            work = manifest, plan.files, source_stamp(checkpoint.weights.files)
+            stamp = self._calibrate(manifest, calibration_progress) or source_stamp(checkpoint.weights.files)
+            work = manifest, plan.files, stamp
             job = ExportJob(staging, *work) if isinstance(staging, Staging) else UploadJob(staging, *work)
             with job.turn():
                 if reuse and earlier.is_same_export(conversion.files):
@@ -221,10 +226,10 @@ class Converter:
             write_nemo(archive, plan.files[0], small_files, listed, progress)
 
 
-def _plan(checkpoint: Checkpoint, target: TargetOptions) -> Plan:
+def _plan(checkpoint: Checkpoint, target: TargetOptions, store: Path) -> Plan:
     if checkpoint.adapter and target.get("format") == "hf":
         return plan_peft(checkpoint, checkpoint.adapter, target)
-    plan = plan_export(checkpoint, **target)
+    plan = plan_export(checkpoint, store=store, **target)
     if checkpoint.missing_tokenizer:
         raise checkpoint.missing_tokenizer
     return plan

@@ -4,10 +4,11 @@ import os
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trtllm_export.base.arguments import normalises_arguments, require_local
 from trtllm_export.base.errors import ExportError, listing, needs_extra
+from trtllm_export.base.limits import MAX_KL
 from trtllm_export.base.options import (
     ConvertOptions,
     PathArg,
@@ -25,23 +26,26 @@ from trtllm_export.deploy.tokenizer_files import TokenizerFiles, checkpoint_toke
 from trtllm_export.deploy.upstream.process import Status, quiet
 from trtllm_export.output.manifest import check_files, read_manifest
 from trtllm_export.output.mending import out_of_date
-from trtllm_export.output.places import output_place
+from trtllm_export.output.places import output_place, write_whole
 from trtllm_export.output.records import fingerprint, is_cut, records_of
 from trtllm_export.output.staging import Staging
 from trtllm_export.output.steps import Steps, export_digest, folder_digest, read_steps, write_steps
 from trtllm_export.runtime.engines.folder import ENGINE_OF_OURS, LOG, RECORD, EngineRecord, read_record
+from trtllm_export.runtime.text.prompts import read_texts
 from trtllm_export.sources.locate import locate
 from trtllm_export.sources.trtllm.checkpoint import Component, TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.sources.trtllm.config import ModelConfig
 from trtllm_export.storage.blobs import changed_while_read
-from trtllm_export.storage.documents import typed
+from trtllm_export.storage.documents import json_bytes, typed
 from trtllm_export.storage.files import DiskFolder
-from trtllm_export.storage.places import Place, inside
+from trtllm_export.storage.places import Place, entry_at, inside, split_place
 from trtllm_export.storage.versions import Versions
 from trtllm_export.targets.plan import Plan
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+REPORT = "verification.json"
 
 
 class ExportOptions(SourceOptions, TargetOptions, BuildOptions, total=False):
@@ -55,6 +59,15 @@ class Export:
     steps: list[str] = field(default_factory=list)  # that ran or would run, of "convert", "verify" and "build"
     notes: list[str] = field(default_factory=list)
     conversion: Conversion | None = field(default=None, repr=False)  # the plan, after a dry run
+    loss: str | None = None  # of a quantised model, in words
+
+
+class _Gate(NamedTuple):
+    """What the checkpoint is verified against, and how."""
+
+    against: PathArg | None
+    text: PathArg | None
+    max_kl: float
 
 
 @normalises_arguments
@@ -63,12 +76,15 @@ def export(
     out: PathArg,
     *,
     against: PathArg | None = None,
+    text: PathArg | None = None,
+    max_kl: float = MAX_KL,
     no_verify: bool = False,
     no_engine: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     engine_folder: str = "engine",
     progress: Progress | None = None,
+    calibration_progress: Progress | None = None,
     status: Status = quiet,
     **options: "Unpack[ExportOptions]",
 ) -> Export:
@@ -83,7 +99,7 @@ def export(
     with Versions().watching() as versions:
         ready = open_trtllm_checkpoint(source)
     if ready:
-        _refuse_changes(ready, {**options, "against": against}, no_engine)
+        _refuse_changes(ready, {**options, "against": against, "text": text}, no_engine)
         require_local(ready.path, "trtllm-build")
         engine = _engine_place(out, engine_folder)
         check_outside(ready, engine)
@@ -101,8 +117,12 @@ def export(
     if converter.conversion.checkpoint.adapter:
         raise ExportError(f"{source} is an adapter", "Export its base model, with --lora or --adapter.")
     done = read_steps(out)
+    if converter.conversion.plan.recipe:
+        result.loss = "its loss was not measured"
     if not no_verify:
         _check_verifier(against, options.get("device", "cpu"))
+        if text is not None:
+            read_texts(text)
     if dry_run:
         return _rehearse(converter, result, no_verify, options)
     building = None
@@ -111,7 +131,7 @@ def export(
         if (earlier := export_digest(result.checkpoint)) or not (result.engine / RECORD).exists():
             building.check(earlier)
 
-    _convert(converter, done, result, progress, status)
+    _convert(converter, done, result, progress, calibration_progress, status)
     write_steps(out, done)
     source_versions = converter.versions
     del converter  # it may hold an expanded archive on disk
@@ -119,7 +139,7 @@ def export(
         building.check(done.checkpoint)
     if not no_verify:
         with source_versions.watching():
-            _verify(source, against, done, result, options, status)
+            _verify(source, _Gate(against, text, max_kl), done, result, options, status)
         write_steps(out, done)
     if building:
         with building.inputs.watching():
@@ -167,16 +187,25 @@ def _build_only(
     return result
 
 
-def _convert(converter: Converter, done: Steps, result: Export, progress: Progress | None, status: Status) -> None:
+def _convert(
+    converter: Converter,
+    done: Steps,
+    result: Export,
+    progress: Progress | None,
+    calibrating: Progress | None,
+    status: Status,
+) -> None:
     """Afterwards the checkpoint's files are as its export.json says, and are what the source gives."""
     inputs = _inexact_inputs(converter)
     is_known = inputs and (done.converted, done.checkpoint) == (inputs, export_digest(result.checkpoint))
     manifest = read_manifest(result.checkpoint) if is_known else None
     is_intact = manifest is not None and not check_files(result.checkpoint, manifest)
-    if is_intact or converter.write(progress, reuse=True).was_up_to_date:
+    if is_intact or converter.write(progress, calibrating, reuse=True).was_up_to_date:
         status(f"{result.checkpoint} is up to date")
     else:
         result.steps.append("convert")
+        if entry_at(report := _report_place(result)):  # it speaks of an earlier checkpoint
+            write_whole(report, json_bytes({"passed": None}))
         result.notes += converter.conversion.notes
     done.converted, done.checkpoint = inputs, export_digest(result.checkpoint)
 
@@ -186,8 +215,8 @@ def _inexact_inputs(converter: Converter) -> str:
 
     Any other conversion is known by its result, which costs the first run nothing.
     """
-    checkpoint, plan, finder = converter.conversion.checkpoint, converter.conversion.plan, converter.scale_finder
-    texts = finder.texts if finder else None
+    checkpoint, plan, calibrator = converter.conversion.checkpoint, converter.conversion.plan, converter.calibrator
+    texts = calibrator.texts if calibrator else None
     if texts is None and not checkpoint.merged:
         return ""
     tokenizer = checkpoint.tokenizer.files() if checkpoint.tokenizer else {}
@@ -295,13 +324,18 @@ def _original_digest(against: PathArg) -> str:
     return folder_digest(location.folder, only=location.name)
 
 
-def _verify(
-    source: PathArg, against: PathArg | None, done: Steps, result: Export, options: ExportOptions, status: Status
-) -> None:
+def _report_place(result: Export) -> Place:
+    return inside(split_place(result.checkpoint)[0], REPORT)
+
+
+def _verify(source: PathArg, gate: _Gate, done: Steps, result: Export, options: ExportOptions, status: Status) -> None:
     """The source needs no digest of its own here: the checkpoint has just been shown to be what it gives."""
-    inputs = fingerprint(done.checkpoint, None if against is None else _original_digest(against))
-    if done.verified == inputs:
+    against, report = gate.against, _report_place(result)
+    texts = None if gate.text is None else read_texts(gate.text)
+    inputs = fingerprint(done.checkpoint, None if against is None else _original_digest(against), texts, gate.max_kl)
+    if done.verified == inputs and entry_at(report):
         status(f"{result.checkpoint} is already verified")
+        result.loss = done.loss
         return
     from trtllm_export.commands.verify import verify
 
@@ -309,14 +343,17 @@ def _verify(
     # export.json may name the places where an earlier run had its copies.
     reading: SourceOptions = select(options, SourceOptions) if against is None else {}
     status(f"verifying {result.checkpoint} against {original}")
-    verification = verify(result.checkpoint, original, device=options.get("device", "cpu"), **reading)
+    device = options.get("device", "cpu")
+    verification = verify(result.checkpoint, original, device=device, text=gate.text, max_kl=gate.max_kl, **reading)
+    write_whole(report, verification.to_json().encode())
+    result.loss = verification.loss
     if not verification.passed:
         raise ExportError(
             f"{result.checkpoint} failed verification against {original}",
             *verification.failures,
-            "`trtllm-export verify` gives the whole report.",
+            f"The whole report is in {report}" + (f"; {result.loss}." if result.loss else "."),
         )
-    status(f"{result.checkpoint} passed verification")
-    done.verified = inputs
+    status(f"{result.checkpoint} passed verification" + (f"; {result.loss}" if result.loss else ""))
+    done.verified, done.loss = inputs, result.loss
     result.steps.append("verify")
     result.notes += verification.notes

@@ -78,6 +78,7 @@ def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
         family=checkpoint.family,
         encoder_spec=_settings(checkpoint.stacks["encoder"].spec) if "encoder" in checkpoint.stacks else None,
         stored_bytes=dict(stored),
+        quantization=checkpoint.weights.quantization,
         ignored_tensors=dict(Counter(checkpoint.weights.ignored.values())),
         unknown_fields=checkpoint.unknown_fields,
         notes=list(dict.fromkeys(checkpoint.notes)),

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.base.errors import ExportError, needs_extra
+from trtllm_export.base.limits import MAX_KL
 from trtllm_export.base.options import PathArg, Progress, SourceOptions, check_options
 from trtllm_export.output.manifest import Manifest, check_files, read_manifest
 from trtllm_export.runtime.engines.folder import is_engine, read_record
 from trtllm_export.runtime.errors import Unloadable
 from trtllm_export.runtime.text.prompts import read_texts, shipped_texts
+from trtllm_export.sources.quantized import WronglyQuantized
 from trtllm_export.storage.versions import Versions
 from trtllm_export.verification.results import Verification as Verification
 
@@ -32,6 +34,7 @@ def verify(
     device: str = "cpu",
     text: PathArg | None = None,
     tokens: int | None = None,
+    max_kl: float = MAX_KL,
     progress: Progress | None = None,
     **options: Unpack[SourceOptions],
 ) -> Verification:
@@ -39,7 +42,8 @@ def verify(
 
     A mismatch is a result, not an exception.
     The source options describe the original, and default to those that the model's export.json records.
-    `text` is a text or JSON Lines file to run, of which `tokens` are used. `progress` counts each layer twice.
+    `text` is a text or JSON Lines file to run, of which `tokens` are used, by default up to 8,192.
+    A quantised model fails if its KL exceeds `max_kl`. `progress` counts each layer twice.
     """
     check_options(options, SourceOptions)
     if tokens is not None and not 2 <= tokens <= MOST_TOKENS:
@@ -53,9 +57,9 @@ def verify(
         manifests = [(side, manifest) for side in (model, against) if (manifest := read_manifest(side))]
         checksums = background.submit(_wrong_checksums, manifests)  # meanwhile torch is imported, on one core
         try:
-            _compare(result, options, device, text, texts, tokens, progress, temporary)
+            _compare(result, options, device, text, texts, tokens, max_kl, progress, temporary)
         except ExportError as error:
-            if not (checksums.result() or isinstance(error, Unloadable)):
+            if not (checksums.result() or isinstance(error, Unloadable | WronglyQuantized)):
                 raise
             result.failures.append(" ".join((f"{error.summary}.", *error.details)).removesuffix("."))
         damage = checksums.result()
@@ -73,6 +77,7 @@ def _compare(
     text: PathArg | None,
     texts: list[str],
     tokens: int | None,
+    max_kl: float,
     progress: Progress | None,
     temporary: ExitStack,
 ) -> None:
@@ -96,7 +101,7 @@ def _compare(
     with ExitStack() as cleanup, torch.inference_mode():
         ours, theirs = share_options(model, against, options, manifest, result.notes, temporary)
         original = open_model(against, theirs, "float32", preferred_format(facing=model))
-        verifier = Verifier(original, result, where, texts, tokens)
+        verifier = Verifier(original, result, where, texts, tokens, text is not None, max_kl)
         cleanup.callback(verifier.conclude)
         if is_engine(model):
             check_engine(verifier, Path(model), with_adapter=bool(options.get("lora")))

@@ -16,11 +16,10 @@ from trtllm_export.storage.tensors import StoredTensor
 
 
 class Arithmetic(NamedTuple):
-    """(value + shift) * scale / divisor, in float32."""
+    """(value + shift) * scale, in float32."""
 
     shift: float = 0.0
     scale: float = 1.0
-    divisor: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,14 +91,14 @@ class View(NamedTuple):
     def column_shard(self, index: int, count: int) -> View:
         return self if count == 1 else self.transpose().row_shard(index, count).transpose()
 
-    def compute(self, shift: float = 0.0, scale: float = 1.0, divisor: float = 1.0) -> View:
+    def compute(self, shift: float = 0.0, scale: float = 1.0) -> View:
         """Shifts add up before any scaling, so that adding one and taking it away again leaves the bits alone."""
-        if (shift, scale, divisor) == Arithmetic():
+        if (shift, scale) == Arithmetic():
             return self
         parts = []
         for part in self.parts:
             old = part.arithmetic
-            arithmetic = Arithmetic(old.shift + shift, old.scale * scale, old.divisor * divisor)
+            arithmetic = Arithmetic(old.shift + shift, old.scale * scale)
             parts.append(replace(part, arithmetic=arithmetic))
         return self._replace(parts=tuple(parts))
 

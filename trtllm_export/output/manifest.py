@@ -64,8 +64,7 @@ def describe_export(
     for data in small_files.values():
         digest.update(data)
     for file in plan.files:
-        scales = [tensor.content for tensor in file.tensors.values() if type(tensor.content) is tuple]
-        digest.update(file.layout[0] + repr(scales).encode())
+        digest.update(file.layout[0])
     return Manifest(
         producer=producer,
         source=checkpoint.source,

@@ -6,11 +6,13 @@ that whatever a killed run leaves is known by its checksum. Entries are only eve
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -27,7 +29,7 @@ from trtllm_export.output.ownership import (
     is_config,
     not_our_output,
 )
-from trtllm_export.output.records import Checksums, FileRecord, is_cut, walk
+from trtllm_export.output.records import Checksums, FileRecord, fingerprint, is_cut, walk
 from trtllm_export.storage.blobs import FileChanged
 from trtllm_export.storage.buckets import Upload, bucket_and_key, part_bytes
 from trtllm_export.storage.documents import json_bytes, read_json, typed
@@ -97,6 +99,12 @@ class Prefix:
         self.bucket, self._key = bucket_and_key(url)
         self.out, self.checksums = url.rstrip("/"), Checksums()
         self._entries: dict[str, Entry] = {}  # by URL. None ever changes
+
+    @property
+    def store(self) -> Path:
+        """Where calibration works. It needs a disk, at a path that a later run finds again."""
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return Path(cache, "trtllm-export", f"calibration-{fingerprint(self.out)}")
 
     def __enter__(self) -> Prefix:
         return self

@@ -51,8 +51,9 @@ class Staging:
         self.work = self.out / WORK_INSIDE if self.inside else self.out.with_name(f".{self.out.name}{WORK_INSIDE}")
         self._swap = Swap(self.work, self.out)
         self.folder = self._swap.new
+        self.store = self.work / "calibration"  # it outlasts `clear`, and any interruption
         self.checksums = Checksums()
-        self.keep: Callable[[], bool] = lambda: False  # whether the work is worth resuming
+        self.keep: Callable[[], bool] = lambda: shared and self.folder.exists()  # whether the work is worth resuming
         self._created = [folder for folder in self.work.parents if not folder.exists()]
 
     @property
@@ -117,7 +118,9 @@ class Staging:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         is_last = try_lock(self._lock, fcntl.LOCK_EX) and _is_at(self._lock, self.work / "lock")
-        if is_last and not self.keep() and not self.is_interrupted:
+        resumes_store = error is not None and not isinstance(error, ExportError) and self.store.exists()
+        if is_last and not self.keep() and not self.is_interrupted and not resumes_store:
+            shutil.rmtree(self.store, ignore_errors=True)
             self.clear()
             for name in ("turn", "lock"):
                 (self.work / name).unlink(missing_ok=True)
@@ -135,7 +138,7 @@ class Staging:
 
     def clear(self) -> None:
         for entry in self.work.iterdir():
-            if entry.name not in ("lock", "turn"):
+            if entry.name not in ("lock", "turn", self.store.name):
                 shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
 
     @contextmanager

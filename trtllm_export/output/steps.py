@@ -24,6 +24,7 @@ class Steps(msgspec.Struct):
     converted: str = ""  # the inputs of a conversion that calibrates or merges
     checkpoint: str = ""  # the checksums of its result
     verified: str = ""  # those, and the original
+    loss: str | None = None  # that the verification found, in words
 
 
 def read_steps(out: Place) -> Steps:

@@ -26,6 +26,13 @@ class RowSpan(NamedTuple):
     rows: range
 
 
+def for_products(inputs: Tensor) -> Tensor:
+    """A matrix in the form in which `functional.linear` is quickest. Call `to_dense` on what that gives."""
+    # oneDNN's float32 product is as quick as MKL's on Intel's processors, and three times as quick on AMD's.
+    has_onednn = inputs.is_cpu and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    return inputs.contiguous().to_mkldnn() if has_onednn else inputs
+
+
 def spans_within(spans: Sequence[RowSpan], rows: range) -> Iterator[RowSpan]:
     """A range of the rows that the spans make, one below the other."""
     top = 0
@@ -44,6 +51,7 @@ class Deferred(Tensor):
     _is_param = True  # torch's mark of a subclass that counts as an nn.Parameter
     spans: list[RowSpan]
     copies: list[LazyTensor]  # that other ranks hold, and compute with in its place
+    expert_index: int | None = None  # if it is one matrix of a stack
 
     @staticmethod
     def of(tensors: Sequence[LazyTensor], shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Deferred:
@@ -68,7 +76,9 @@ class Deferred(Tensor):
 
     def expert(self, index: int) -> Deferred:
         _, height, width = self.shape
-        return self._part(range(index * height, (index + 1) * height), height, width)
+        matrix = self._part(range(index * height, (index + 1) * height), height, width)
+        matrix.expert_index = index
+        return matrix
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """Each with its place among the rows, and not yet cast."""
@@ -93,9 +103,7 @@ class Deferred(Tensor):
         """What `functional.linear` gives."""
         inputs = values.reshape(-1, values.shape[-1]).contiguous()
         outputs = inputs.new_empty(len(inputs), len(self))
-        # oneDNN's float32 product is as quick as MKL's on Intel's processors, and three times as quick on AMD's.
-        if inputs.is_cpu and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            inputs = inputs.to_mkldnn()
+        inputs = for_products(inputs)
         for place, block in self.blocks() if len(inputs) else ():  # an expert that no token chose is not read
             outputs[:, place] = functional.linear(inputs, block.to(self.device, self.dtype)).to_dense()
         outputs = outputs.view(*values.shape[:-1], len(self))

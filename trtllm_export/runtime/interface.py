@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from trtllm_export.runtime.rounding import round_to_fp8
-from trtllm_export.sources.trtllm.config import Quantization
+from trtllm_export.quant.declared import Quantization
+from trtllm_export.runtime.rounding import Rounding
 
 # Takes each sequence's next token, and gives the logits of the one after it.
 Advance = Callable[[Tensor], Tensor]
@@ -20,9 +20,9 @@ class Probe:
         """The output of a norm, of attention or of the MLP."""
         return output
 
-    def site(self, name: str, values: Tensor, scale: float | None) -> Tensor:
-        """The input of a linear ("qkv", "dense", "fc", "proj") or of the cache ("kv"), with its FP8 scale if any."""
-        return values if scale is None else round_to_fp8(values, scale)
+    def site(self, name: str, values: Tensor, rounding: Rounding | None, expert: int | None = None) -> Tensor:
+        """The input of a site's linears or of the cache ("kv"), with the rounding that a kernel gives it."""
+        return rounding(values) if rounding else values
 
 
 class Peaks(Probe):
@@ -31,7 +31,7 @@ class Peaks(Probe):
     def __init__(self) -> None:
         self.peaks: dict[str, float] = {}
 
-    def site(self, name: str, values: Tensor, scale: float | None) -> Tensor:
+    def site(self, name: str, values: Tensor, rounding: Rounding | None, expert: int | None = None) -> Tensor:
         self.record(name, values)
         return values
 

@@ -15,23 +15,25 @@ from trtllm_export.model.spec import ModelSpec
 from trtllm_export.model.tables.loading import built_in_architectures, load_model_map
 from trtllm_export.model.tables.matching import inexpressible
 from trtllm_export.model.tables.schema import Architecture
+from trtllm_export.quant.declared import Quantization
 from trtllm_export.runtime.hf.config import context_length, has_causal_class, load_config
 from trtllm_export.runtime.hf.model import HfModel
 from trtllm_export.runtime.hf.runner import HfRunner
 from trtllm_export.runtime.hf.stack import HfStack
 from trtllm_export.runtime.interface import Runner
-from trtllm_export.runtime.reference.graph import QK_NORM_EPS, Graph, read_graph, read_quantization
+from trtllm_export.runtime.reference.graph import QK_NORM_EPS, Graph, check_cache_and_head, read_graph
 from trtllm_export.runtime.reference.stack import ReferenceRunner, ReferenceStack
 from trtllm_export.runtime.tensors import Tensors, file_tensors, planned_tensors, stored_tensors
 from trtllm_export.sources import hub
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
 from trtllm_export.sources.hf.folder import refuse_adapter_beside
+from trtllm_export.sources.hf.quantization import read_quantization
 from trtllm_export.sources.hf.weights import read_hf_weights
+from trtllm_export.sources.quantized import find_quantized
 from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
 from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
-from trtllm_export.sources.trtllm.config import Quantization
 from trtllm_export.sources.trtllm.tokenizer import stored_tokenizer
-from trtllm_export.storage.documents import read_json, typed
+from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import Folder
 from trtllm_export.storage.places import Place, as_place, folder_at, inside
 from trtllm_export.targets.plan import Plan
@@ -68,7 +70,13 @@ class ReferenceBackend:
         for name, part in checkpoint.parts.items():
             graph = read_graph(part.config, inside(inside(checkpoint.path, name), "config.json"))
             paths = (str(Path(name, f"rank{rank}.safetensors")) for rank in range(graph.tp * graph.pp))
-            parts[name] = graph, [file_tensors(checkpoint.root, path, rank) for rank, path in enumerate(paths)]
+            parts[name] = (
+                graph,
+                [
+                    file_tensors(checkpoint.root, path, rank, graph.stored_quantization)
+                    for rank, path in enumerate(paths)
+                ],
+            )
         return ReferenceBackend(parts)
 
     def sizes(self) -> TokenLimits:
@@ -76,9 +84,11 @@ class ReferenceBackend:
         main = specs.get("decoder") or specs[""]
         return TokenLimits(main.vocab, main.context, specs["encoder"].context if "encoder" in specs else None)
 
-    def stacks(self, device: torch.device, deferred: bool = False) -> dict[str, ReferenceStack]:
+    def stacks(
+        self, device: torch.device, deferred: bool = False, dtype: torch.dtype = torch.float32
+    ) -> dict[str, ReferenceStack]:
         names = sorted(self.parts, reverse=True)  # the encoder first
-        return {name: ReferenceStack(*self.parts[name], device, deferred=deferred) for name in names}
+        return {name: ReferenceStack(*self.parts[name], device, dtype, deferred) for name in names}
 
     def runner(self, device: torch.device, dtype: DtypeName | None) -> Runner:
         stacks = {
@@ -105,9 +115,16 @@ class TransformersBackend:
     @staticmethod
     def of_files(folder: Folder, document: dict[str, Any], tables: Sequence[Architecture]) -> "TransformersBackend":
         refuse_adapter_beside(folder)
-        config, quantization = load_config(document, folder), _hf_quantization(folder, document)
+        config, quantization = (
+            load_config(document, folder),
+            read_quantization(folder, document.get("quantization_config")),
+        )
+        check_cache_and_head(folder, quantization)
         weights = read_hf_weights(folder, document.get("transformers_weights"))
-        return TransformersBackend(config, stored_tensors(folder.label, weights.tensors), quantization, tables)
+        quantized = find_quantized(weights.tensors, quantization.of)
+        return TransformersBackend(
+            config, stored_tensors(folder.label, weights.tensors, quantized), quantization, tables
+        )
 
     def sizes(self) -> TokenLimits:
         return TokenLimits(self.config.get_text_config().vocab_size, context_length(self.config), None)
@@ -118,9 +135,11 @@ class TransformersBackend:
             options["experts_implementation"] = "eager"
         return HfModel(self.config, self.tensors, self.quantization, self.tables, device, dtype, **options)
 
-    def stacks(self, device: torch.device, deferred: bool = True) -> dict[str, HfStack]:
+    def stacks(
+        self, device: torch.device, deferred: bool = True, dtype: torch.dtype = torch.float32
+    ) -> dict[str, HfStack]:
         """Their parameters are always deferred."""
-        return {"": HfStack(self._model(device, torch.float32, plain_experts=True, plain_attention=True))}
+        return {"": HfStack(self._model(device, dtype, plain_experts=True, plain_attention=True))}
 
     def runner(self, device: torch.device, dtype: DtypeName | None) -> Runner:
         floats = [it for it in self.tensors.by_name.values() if it.dtype.is_floating_point and it.dtype.itemsize > 1]
@@ -128,19 +147,6 @@ class TransformersBackend:
         capped = bool(getattr(self.config, "attn_logit_softcapping", None))  # the faster kinds leave the cap out
         quantised = bool(self.quantization.quant_algo)
         return HfRunner(self._model(device, getattr(torch, dtype) if dtype else stored, quantised, capped))
-
-
-def _hf_quantization(folder: Folder, document: dict[str, Any]) -> Quantization:
-    if file := folder.file("hf_quant_config.json"):
-        return read_quantization(
-            file, typed(read_json(file).get("quantization"), Quantization, f"{file} cannot be used")
-        )
-    if document.get("quantization_config"):
-        raise ExportError(
-            f"{folder} cannot be run: its config.json has a quantization_config",
-            "The runtime knows only the FP8 that an hf_quant_config.json describes. Pass the 16-bit model.",
-        )
-    return Quantization()
 
 
 @dataclass
@@ -239,10 +245,17 @@ def open_model(
         return OpenModel(label, TransformersBackend.of_files(folder_at(path), document, tables), tokenizer)
 
     source = open_checkpoint(location, **options)
+    return OpenModel(label, backend_of(source, label, dtype, preferred, tables), lambda: source.tokenizer, source)
+
+
+def backend_of(
+    source: Checkpoint,
+    label: str,
+    dtype: DtypeName | None,
+    preferred: Literal["hf", "trtllm"],
+    tables: Sequence[Architecture] = (),
+) -> ReferenceBackend | TransformersBackend:
     plan, exact = plan_export(source, format=_source_format(source, preferred), dtype=dtype), dtype == "float32"
-    backend: ReferenceBackend | TransformersBackend
     if plan.format == "hf":
-        backend = TransformersBackend.of_plan(plan, label, [source.last_stack.architecture, *tables], exact)
-    else:
-        backend = ReferenceBackend.of_plan(plan, label, exact)
-    return OpenModel(label, backend, lambda: source.tokenizer, source)
+        return TransformersBackend.of_plan(plan, label, [source.last_stack.architecture, *tables], exact)
+    return ReferenceBackend.of_plan(plan, label, exact)

@@ -13,8 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trtllm_export.base.errors import ExportError
-from trtllm_export.model.views import Arithmetic, View
+from trtllm_export.model.views import Arithmetic
+from trtllm_export.quant.declared import Quantization
+from trtllm_export.quant.schemes import Fp8
 from trtllm_export.runtime.errors import Unloadable
+from trtllm_export.sources.quantized import QuantizedWeight, find_quantized
 from trtllm_export.storage.files import DiskFolder, Folder
 from trtllm_export.storage.reading import read_tensor
 from trtllm_export.storage.safetensors import read_safetensors
@@ -40,7 +43,8 @@ class LazyTensor:
     read: Callable[[range], Tensor]  # the rows as they are stored
     rank: int | None = None
     computed: bool = False  # from a source's values, in float32, so it has not been rounded as a stored tensor has
-    scale: float | None = None  # of FP8 codes
+    quantized: QuantizedWeight | None = None  # from which its float32 values are decoded
+    scale: float | None = None  # if that is FP8 under one scale
     decode: Callable[[Tensor], Tensor] | None = None  # from stored rows to the values that a kernel computes with
     stand_in: Callable[[range], Tensor] | None = None  # other values to compute with, for as long as it is set
 
@@ -64,7 +68,12 @@ class LazyTensor:
         def read(top: int, rows: range) -> Tensor:
             return self.read(shifted(rows, top))
 
-        return [replace(self, shape=(height, width), read=partial(read, index * height)) for index in range(count)]
+        return [
+            replace(
+                self, shape=(height, width), read=partial(read, index * height), scale=_fp8_scale(self.quantized, index)
+            )
+            for index in range(count)
+        ]
 
 
 @dataclass(frozen=True)
@@ -96,18 +105,38 @@ class Tensors:
         return max(self.scales(name).max().item() for name in names)
 
 
-def file_tensors(folder: Path | Folder, name: str, rank: int | None = None) -> Tensors:
+def file_tensors(
+    folder: Path | Folder, name: str, rank: int | None = None, declared: Quantization | None = None
+) -> Tensors:
     holder = DiskFolder(folder) if isinstance(folder, Path) else folder
     file = holder.require(name, "Copy the whole folder, or convert the model again.")
-    return stored_tensors(file.label, read_safetensors(file), rank)
+    tensors = read_safetensors(file)
+    quantized = find_quantized(tensors, lambda _: declared, "trtllm") if declared else {}
+    return stored_tensors(file.label, tensors, quantized, rank)
 
 
-def stored_tensors(label: str, tensors: dict[str, StoredTensor], rank: int | None = None) -> Tensors:
+def stored_tensors(
+    label: str, tensors: dict[str, StoredTensor], quantized: dict[str, QuantizedWeight], rank: int | None = None
+) -> Tensors:
+    """Each of the `quantized` weights takes the place of its codes and scales."""
+    parts = {name for weight in quantized.values() for name in weight.parts}
     by_name = {
         name: LazyTensor(name, tensor.shape, getattr(torch, tensor.dtype), partial(_read_stored, tensor), rank)
         for name, tensor in tensors.items()
+        if name not in parts
     }
+    for name, weight in quantized.items():
+        read, scale = partial(_read_quantized, weight), _fp8_scale(weight, 0)
+        by_name[name] = LazyTensor(name, weight.shape, torch.float32, read, rank, quantized=weight, scale=scale)
     return Tensors(label, by_name)
+
+
+def _fp8_scale(weight: QuantizedWeight | None, expert: int) -> float | None:
+    return float(weight.tensor_scales[expert]) if weight and isinstance(weight.scheme, Fp8) else None
+
+
+def _read_quantized(weight: QuantizedWeight, rows: range) -> Tensor:
+    return torch.from_numpy(weight.rows(rows))
 
 
 def _read_stored(tensor: StoredTensor, rows: range) -> Tensor:
@@ -126,7 +155,7 @@ def planned_tensors(label: str, files: list[WeightFile], exact: bool = False) ->
     by_name = {}
     for name, tensor in (item for file in files for item in file.tensors.items()):
         dtype, computed = tensor.dtype, False
-        if exact and isinstance(tensor.content, View):
+        if exact:
             parts = tensor.content.parts
             computed = any(part.update or part.arithmetic != Arithmetic() for part in parts)
             dtypes = {part.tensor.dtype for part in parts}

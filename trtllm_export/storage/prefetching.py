@@ -24,11 +24,13 @@ def wanted_rows(tensor: StoredTensor, rows: range, columns: range) -> Iterator[W
 def prefetched_rows(wanted: Sequence[WantedRows], limit: int) -> Iterator[None]:
     """First what tells where the chunks' data lies, then the data. What is over `limit` is fetched as it is read."""
     framing = (file for tile, _, _ in wanted for file in tile.chunk.source.framing())
-    with prefetched(framing, limit), prefetched((_extent(*it) for it in wanted), limit):
+    with prefetched(framing, limit), prefetched(filter(None, (_extent(*it) for it in wanted)), limit):
         yield
 
 
-def _extent(tile: Tile, rows: range, itemsize: int) -> File:
+def _extent(tile: Tile, rows: range, itemsize: int) -> File | None:
     storage, start, (row_stride, column_stride) = locate_rows(tile, rows.start)
+    if storage.compute:
+        return None
     count = (len(rows) - 1) * row_stride + (len(tile.columns) - 1) * column_stride + 1
     return storage.file.part(start * itemsize, count * itemsize)

@@ -35,6 +35,9 @@ class Reader:
     def read_tile(self, tile: Tile, first_row: int, out: Array) -> tuple[Storage, int | None]:
         """Fill the contiguous `out`. Also gives where in their storage the bytes begin, if they lie in one run."""
         storage, start, (row_stride, column_stride) = locate_rows(tile, first_row)
+        if storage.compute:
+            storage.compute(start, (row_stride, column_stride), out)
+            return storage, None
         if row_stride == out.shape[1] and column_stride == 1:
             self._read(storage.file, start, out)
             return storage, start * out.itemsize

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from trtllm_export.base.dtypes import DTYPES, FLOATS
 from trtllm_export.base.errors import ExportError, damaged
@@ -26,6 +26,8 @@ class Storage:
     file: File
     crc: int | None = None
     verified: bool = False
+    # If set, the values are not the file's bytes. It fills a matrix, given the first element and the two strides.
+    compute: Callable[[int, tuple[int, int], Any], None] | None = None
 
 
 class Placement(NamedTuple):
@@ -197,6 +199,7 @@ class Weights:
     files: list[File]
     extra_state: dict[str, File] = field(default_factory=dict)  # each a torch.save file
     ignored: dict[str, str] = field(default_factory=dict)  # name: reason
+    quantization: str | None = None
 
     @property
     def main_dtype(self) -> str:

@@ -6,28 +6,24 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from isal.isal_zlib import crc32
 
-from trtllm_export.base.dtypes import DTYPES, FP8, FP8_MAX, bits_of
+from trtllm_export.base.dtypes import DTYPES, bits_of
 from trtllm_export.base.errors import ExportError
 from trtllm_export.model.views import Arithmetic, LowRank, Part, View
 from trtllm_export.storage.checksums import Span, add_span, verify_storage
 from trtllm_export.storage.reading import Array, Reader
 from trtllm_export.storage.tensors import Storage, StoredTensor, overlap
 from trtllm_export.stream.casts import convert_bits, is_copy, largest_magnitude
+from trtllm_export.targets.plan import EncodedTensor
 
 BAND_BYTES = 1 << 20
 _CLASHING_STRIDE = 512  # bytes
-FP8_SLACK = 1 + 1 / 16  # clipping by this much loses no more than E4M3's rounding does
 # The smallest magnitudes that round to infinity.
-_OVERFLOW = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": 2.0**128, FP8: FP8_MAX * FP8_SLACK}
-
-
-class StaleScale(ExportError):
-    """A weight is too large for the FP8 scale that the plan gives it."""
+_OVERFLOW = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": 2.0**128}
 
 
 class OutputBlock(NamedTuple):
@@ -68,13 +64,16 @@ class BandReader(Reader):
 
     def bands(self, tensor: StoredTensor, parts: Sequence[Part], within: range) -> Iterator[Band]:
         """Only tiles that a part needs are read, and only the rows that one needs."""
+        runs = _merged(overlap(part.rows, within) for part in parts)
+        if isinstance(tensor, EncodedTensor):
+            yield from (band for run in runs for band in _encoded_bands(tensor, run))
+            return
         for low_rank in {part.update.low_rank for part in parts if part.update}:  # now, while the buffers are free
-            b, a = (assemble(view, "float32").view(np.float32) for view in (low_rank.left, low_rank.right))
+            b, a = (read_values(view) for view in (low_rank.left, low_rank.right))
             self._factors[low_rank] = b * np.float32(low_rank.factor), a
         itemsize, columns = DTYPES[tensor.dtype].size, {part.columns for part in parts}
         # A band that is cut into columns is made taller, so that each write is still of a good size.
         height = max(1, BAND_BYTES * min(len(columns), 4) // (tensor.matrix_shape[1] * itemsize))
-        runs = _merged(overlap(part.rows, within) for part in parts)
         for strip in tensor.strips:
             tiles = [tile for tile in strip.tiles if any(overlap(tile.columns, wanted) for wanted in columns)]
             for rows in (piece for run in runs for piece in cut(overlap(run, strip.rows), height)):
@@ -139,8 +138,6 @@ class BandReader(Reader):
                 f"{part.tensor} holds {'NaN' if math.isnan(peak) else 'infinity'}",
                 "The training run diverged, or the file is damaged. Use an earlier checkpoint or another copy.",
             )
-        if dtype == FP8:
-            raise StaleScale(f"{part.tensor} holds {peak:.6g}, which is too large for its FP8 scale")
         raise ExportError(
             f"{part.tensor} does not fit in {dtype}",
             f"It holds a value of magnitude {peak:.6g}, and {dtype} ends below {_OVERFLOW[dtype]:.6g}.",
@@ -152,8 +149,34 @@ class BandReader(Reader):
             verify_storage(storage, name, spans)
 
 
+def _encoded_bands(tensor: EncodedTensor, wanted: range) -> Iterator[Band]:
+    tensor_scale = float(read_values(tensor.tensor_scale).item()) if tensor.tensor_scale else 1.0
+    whole = tensor.scheme.rows_together
+    for rows in cut(tensor.view_rows(wanted), max(1, BAND_BYTES // (2 * tensor.view.width * whole)) * whole):
+        made = range(rows.start // tensor.rows_each, -(-rows.stop // tensor.rows_each))
+        kept = overlap(made, wanted)
+        bits = _encode(tensor, rows, tensor_scale)[kept.start - made.start : kept.stop - made.start]
+        yield Band(kept, [OutputBlock(range(bits.shape[1]), bits.view(bits_of(tensor.dtype)), 0.0, None)])
+
+
+def _encode(tensor: EncodedTensor, rows: range, tensor_scale: float) -> Array:
+    """Of these rows of its view."""
+    scheme, height = tensor.scheme, tensor.scheme.block[0]
+    blocks = range(rows.start // height, -(-rows.stop // height))
+    found: list[Any] = [tensor.found.pop(block, None) for block in blocks] if tensor.of_scales else [None]
+    if all(scales is not None for scales in found):
+        return np.stack(found)
+    values = read_values(tensor.view.take_rows(rows))
+    scales = scheme.scales(values, tensor_scale)
+    if scales is not None and tensor.of_scales:
+        return scales
+    if scales is not None and height > 1:  # any others are too many to hold
+        tensor.found.update(zip(blocks, scales, strict=True))
+    return scheme.encode(values, scales, tensor_scale)
+
+
 def _fits(peak: float, arithmetic: Arithmetic, dtype: str) -> bool:
-    return (peak + abs(arithmetic.shift)) * arithmetic.scale / arithmetic.divisor < _OVERFLOW[dtype]
+    return (peak + abs(arithmetic.shift)) * arithmetic.scale < _OVERFLOW.get(dtype, math.inf)
 
 
 def cut(whole: range, length: int) -> Iterator[range]:
@@ -168,6 +191,10 @@ def _merged(ranges: Iterable[range]) -> list[range]:
         else:
             runs.append(rows)
     return runs
+
+
+def read_values(view: View) -> Array:
+    return assemble(view, "float32").view(np.float32)
 
 
 def assemble(view: View, dtype: str) -> Array:

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from trtllm_export.base.dtypes import FP8, FP8_MAX
+from trtllm_export.base.dtypes import FLOATS, bits_of
 from trtllm_export.model.views import Arithmetic
 from trtllm_export.storage.reading import Array
 
@@ -15,6 +15,8 @@ _LOOKUP_STEP = 1 << 17  # `take` widens its indices to 64 bits; this many still 
 
 def largest_magnitude(bits: Array, dtype: str) -> float:
     """NaN or infinity if any value is. Floats order as their bits do, so two integer maxima tell it."""
+    if dtype not in FLOATS:
+        return 0.0
     flat = bits.reshape(-1)
     sign = 1 << (8 * bits.itemsize - 1)
     positive = int(np.maximum.reduce(flat.view(f"<i{bits.itemsize}")))
@@ -25,11 +27,12 @@ def largest_magnitude(bits: Array, dtype: str) -> float:
 
 
 def is_copy(source: str, target: str, arithmetic: Arithmetic) -> bool:
-    return source == target and arithmetic == _PLAIN
+    """Codes and one-byte scales are never cast."""
+    return source not in FLOATS or (source == target and arithmetic == _PLAIN)
 
 
 def convert_bits(bits: Array, source: str, target: str, arithmetic: Arithmetic, out: Array) -> None:
-    """Both arrays are contiguous. FP8 saturates; any other overflow is the caller's to rule out."""
+    """Both arrays are contiguous. Overflow is the caller's to rule out."""
     bits, out = bits.reshape(-1), out.reshape(-1)
     if (source, target, arithmetic) == ("bfloat16", "float32", _PLAIN):
         out[...] = bits
@@ -47,7 +50,7 @@ def _lookup_table(source: str, target: str, arithmetic: Arithmetic) -> Array:
     """The result for each of the 65,536 values that 16 bits can hold."""
     patterns = np.arange(1 << 16, dtype=np.uint32)
     values = (patterns << 16).view(np.float32) if source == "bfloat16" else patterns.astype("<u2").view(np.float16)
-    table = np.empty(patterns.size, {FP8: "<u1", "float32": "<u4"}.get(target, "<u2"))
+    table = np.empty(patterns.size, bits_of(target))
     with np.errstate(all="ignore"):
         _encode(_compute(values.astype(np.float32), arithmetic), target, table)
     return table
@@ -56,19 +59,12 @@ def _lookup_table(source: str, target: str, arithmetic: Arithmetic) -> Array:
 def _compute(values: Array, arithmetic: Arithmetic) -> Array:
     if arithmetic.shift:
         values = values + np.float32(arithmetic.shift)
-    if arithmetic.scale != 1:
-        values = values * np.float32(arithmetic.scale)
-    return values / np.float32(arithmetic.divisor) if arithmetic.divisor != 1 else values
+    return values * np.float32(arithmetic.scale) if arithmetic.scale != 1 else values
 
 
 def _encode(values: Array, target: str, out: Array) -> None:
     if target == "bfloat16":
         out[...] = _drop_bits(values.view(np.uint32), 16)
-    elif target == FP8:
-        magnitude = np.minimum(np.abs(values), np.float32(FP8_MAX))
-        normal = _drop_bits(magnitude.view(np.uint32), 20) - np.uint32((127 - 7) << 3)
-        subnormal = np.rint(magnitude * np.float32(1 << 9)).astype(np.uint32)
-        out[...] = np.where(magnitude < 2.0**-6, subnormal, normal) | (values.view(np.uint32) >> 31 << 7)
     else:
         out.view(target)[...] = values
 

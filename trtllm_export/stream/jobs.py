@@ -15,13 +15,13 @@ from isal.isal_zlib import crc32
 from msgspec.structs import replace
 
 from trtllm_export.base.dtypes import DTYPES
-from trtllm_export.model.views import Part, View
+from trtllm_export.model.views import Part
 from trtllm_export.storage.checksums import Span, add_span
 from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overlap
 from trtllm_export.stream.bands import BandReader, cut
 from trtllm_export.stream.memory import read_planned_bits
 from trtllm_export.stream.sinks import Sink
-from trtllm_export.targets.plan import PlannedTensor, WeightFile
+from trtllm_export.targets.plan import EncodedTensor, PlannedTensor, WeightFile
 
 JOB_BYTES = 32 << 20
 ASSEMBLY_BYTES = 16 << 20
@@ -102,8 +102,13 @@ def divide(files: Sequence[WeightFile]) -> Iterator[Job]:
     return divide_tensors(
         Placed(index, file.layout[1][name], tensor)
         for index, file in enumerate(files)
-        for name, tensor in file.tensors.items()
+        for name, tensor in sorted(file.tensors.items(), key=lambda item: _is_scales(item[1]))
     )
+
+
+def _is_scales(tensor: PlannedTensor) -> bool:
+    """Those go last, since finding the codes finds them too."""
+    return any(isinstance(part.tensor, EncodedTensor) and part.tensor.of_scales for part in tensor.content.parts[:1])
 
 
 def divide_tensors(tensors: Iterable[Placed]) -> Iterator[Job]:
@@ -111,8 +116,6 @@ def divide_tensors(tensors: Iterable[Placed]) -> Iterator[Job]:
     order: list[StoredTensor | Assembly] = []
     for index, offset, tensor in tensors:
         view = tensor.content
-        if not isinstance(view, View):
-            continue
         if any(part.transposed or part.spacing != (1, 1) or len(part.columns) != view.width for part in view.parts):
             row_bytes = tensor.size // tensor.shape[0]
             pieces = cut(range(tensor.shape[0]), max(1, ASSEMBLY_BYTES // row_bytes))

@@ -1,7 +1,5 @@
 """A plan's tensors in memory instead of in files."""
 
-import numpy as np
-
 from trtllm_export.base.dtypes import numpy_dtype
 from trtllm_export.model.views import View
 from trtllm_export.storage.reading import Array
@@ -12,9 +10,6 @@ from trtllm_export.targets.plan import PlannedTensor
 
 def read_planned_bits(tensor: PlannedTensor, rows: range | None = None) -> Array:
     """The tensor, or a range of its first axis, as unsigned integers of its width."""
-    if not isinstance(tensor.content, View):
-        scales = np.array(tensor.content, np.float32).view(np.uint32).reshape(tensor.shape)
-        return scales if rows is None else scales[rows.start : rows.stop]
     rows = range(tensor.shape[0]) if rows is None else range(rows.start, min(rows.stop, tensor.shape[0]))
     each = tensor.content.height // tensor.shape[0]  # stacked experts have many rows each
     view = tensor.content.take_rows(range(rows.start * each, rows.stop * each))

@@ -15,22 +15,27 @@ from typing import NamedTuple
 import numpy as np
 from isal.isal_zlib import crc32
 
-from trtllm_export.model.views import Part, View
+from trtllm_export.model.views import Part
 from trtllm_export.storage.checksums import Span, verify_storage
 from trtllm_export.storage.prefetching import WantedRows, prefetched_rows, wanted_rows
 from trtllm_export.storage.reading import Array
 from trtllm_export.storage.tensors import SMALL_CHUNK, Storage
 from trtllm_export.stream.jobs import Placed, Scatter, divide_tensors
-from trtllm_export.stream.memory import read_planned_bits
 from trtllm_export.stream.sinks import Sink
-from trtllm_export.targets.plan import PlannedTensor, WeightFile
+from trtllm_export.targets.plan import EncodedTensor, PlannedTensor, WeightFile
 
 WINDOW_BYTES = 8 << 20  # of the source, and of all its files together
 SINK_BYTES = 160 << 20  # that all sinks together may hold
 
 
 def parts_of(tensor: PlannedTensor) -> Sequence[Part]:
-    return tensor.content.parts if isinstance(tensor.content, View) else ()
+    """The stored rectangles that it is made of."""
+    return [stored for part in tensor.content.parts for stored in _stored(part)]
+
+
+def _stored(part: Part) -> Sequence[Part]:
+    encoded = part.tensor
+    return encoded.view.take_rows(encoded.view_rows(part.rows)).parts if isinstance(encoded, EncodedTensor) else [part]
 
 
 def written_together(files: Sequence[WeightFile], sinks: Sequence[Sink]) -> Iterator[list[int]]:
@@ -96,9 +101,7 @@ def windows(files: Sequence[WeightFile]) -> Iterator[list[_Piece]]:
 
 def _as_rows(tensor: PlannedTensor) -> PlannedTensor:
     """Stacked experts become one matrix, since a single expert may be larger than a window."""
-    if isinstance(view := tensor.content, View):
-        return tensor._replace(shape=(view.height, view.width))
-    return tensor._replace(shape=tensor.shape or (1,))
+    return tensor._replace(shape=(tensor.content.height, tensor.content.width))
 
 
 def _shares(length: int, count: int) -> Iterator[range]:
@@ -119,21 +122,16 @@ def _with_factors(parts: list[Part]) -> list[Part]:
 
 
 def fill(window: list[_Piece], files: int) -> Filled:
-    sizes, placed, others = [0] * files, [], []
+    sizes, placed = [0] * files, []
     for piece in window:
-        if isinstance(view := piece.tensor.content, View):
-            rows = view.take_rows(piece.rows)
-            tensor = piece.tensor._replace(shape=(rows.height, rows.width), content=rows)
-            placed.append(Placed(piece.file, sizes[piece.file], tensor))
-        else:
-            others.append((piece, sizes[piece.file]))
+        rows = piece.tensor.content.take_rows(piece.rows)
+        tensor = piece.tensor._replace(shape=(rows.height, rows.width), content=rows)
+        placed.append(Placed(piece.file, sizes[piece.file], tensor))
         sizes[piece.file] += piece.size
     seen: dict[tuple[Storage, str], list[Span]] = defaultdict(list)
     parts = _with_factors([part for it in placed for part in parts_of(it.tensor)])
     with prefetched_rows(_wanted(parts), 2 * WINDOW_BYTES):
         blocks = [_Block(np.zeros(size, np.uint8)) for size in sizes]
-        for piece, offset in others:
-            blocks[piece.file].write(offset, read_planned_bits(piece.tensor, piece.rows))
         for job in divide_tensors(placed):
             for storage, spans in job.run(blocks).seen.items():
                 assert isinstance(job, Scatter)

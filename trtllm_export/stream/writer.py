@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import struct
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +13,6 @@ from typing import TypeVar
 from isal.isal_zlib import crc32, crc32_combine
 
 from trtllm_export.base.options import Progress
-from trtllm_export.model.views import View
 from trtllm_export.storage.checksums import Span, add_span, merged_spans, sparse_crc, verify_storage
 from trtllm_export.storage.tensors import Locator, Storage
 from trtllm_export.stream import windows
@@ -142,10 +140,10 @@ def _by_source(files: Sequence[WeightFile], sinks: Sequence[Sink], advance: Call
     """Each byte of the source is read once, and goes to wherever it belongs. Padding is never written."""
     jobs = list(divide(files))
     ledger = _Ledger(jobs)
-    constants = [_write_constants(file, sink) for file, sink in zip(files, sinks, strict=True)]
+    headers = [_write_header(file, sink) for file, sink in zip(files, sinks, strict=True)]
 
     def finished(index: int) -> tuple[int, int]:
-        return index, sparse_crc(files[index].size, [*constants[index], *ledger.written.pop(index, ())])
+        return index, sparse_crc(files[index].size, [headers[index], *ledger.written.pop(index, ())])
 
     yield from map(finished, ledger.idle(len(files)))
     with closing(in_order(lambda job: job.run(sinks), jobs)) as outcomes:
@@ -184,13 +182,7 @@ def _write_together(files: list[WeightFile], sinks: list[Sink], advance: Callabl
     return crcs
 
 
-def _write_constants(file: WeightFile, sink: Sink) -> list[Span]:
-    """The header and the scales."""
-    header, offsets = file.layout
-    blocks = [(0, header)]
-    for name, tensor in file.tensors.items():
-        if not isinstance(tensor.content, View):
-            blocks.append((offsets[name], struct.pack(f"<{len(tensor.content)}f", *tensor.content)))
-    for offset, block in blocks:
-        sink.write(offset, block)
-    return [Span(offset, len(block), crc32(block)) for offset, block in blocks]
+def _write_header(file: WeightFile, sink: Sink) -> Span:
+    header = file.layout[0]
+    sink.write(0, header)
+    return Span(0, len(header), crc32(header))

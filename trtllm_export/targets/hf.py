@@ -1,8 +1,10 @@
 """The Hugging Face folder, which TensorRT-LLM 1.3 loads too."""
 
-from typing import Any
+from __future__ import annotations
 
-from trtllm_export.base.errors import ExportError, listing
+from typing import TYPE_CHECKING, Any
+
+from trtllm_export.base.errors import listing
 from trtllm_export.model.facts import with_settings
 from trtllm_export.model.stacks import Model, Stack
 from trtllm_export.model.tables.configs import write_config
@@ -11,32 +13,30 @@ from trtllm_export.model.tables.matching import inexpressible, refuse_target, re
 from trtllm_export.model.tables.slots import Slot
 from trtllm_export.model.views import View
 from trtllm_export.targets.plan import Plan, PlannedTensor, WeightFile
-from trtllm_export.targets.pytorch_backend import Shortfall, lacks_class, shortfalls
-from trtllm_export.targets.quantization import Quantizer
+from trtllm_export.targets.pytorch_backend import Shortfall, shortfalls
 from trtllm_export.targets.tensors import planned_tensors, unsplit_entries
+
+if TYPE_CHECKING:
+    from trtllm_export.targets.quantization import Quantizer
 
 SHARD_BYTES = 5_000_000_000
 _BACKEND = "TensorRT-LLM 1.3's PyTorch backend"
 
 
-def plan_hf(plan: Plan, model: Model, quantizer: Quantizer) -> None:
+def plan_hf(plan: Plan, model: Model, quantizer: Quantizer | None) -> None:
     require_expressible(model.last_stack.architecture, "hf", model.spec, model)
     stack = _in_a_class_for_its_tokenizer(model, plan)
     target = stack.architecture.hf
     assert target is not None
     config = write_config(target, stack.spec) | _token_ids(model) | {"dtype": plan.dtype, "torch_dtype": plan.dtype}
-    if quantizer.active and lacks_class(config, None):
-        lack = f"{_BACKEND} has no {config['architectures'][0]}"
-        raise ExportError(f"{model} cannot be exported as hf in FP8", f"{lack}. Use --format trtllm.")
     has_engine = inexpressible(stack.architecture, "trtllm", stack.spec) == []
     plan.notes += [_note(shortfall, has_engine) for shortfall in shortfalls(config, None, f"the config of {model}")]
-    plan.documents |= quantizer.hf_documents(dict(sorted(config.items())), model)
-    tensors: dict[str, PlannedTensor] = {}
+    config = dict(sorted(config.items()))
+    plan.documents |= quantizer.hf_documents(config) if quantizer else {"config.json": config}
     wanted = unsplit_entries(stack, "hf")
-    for (entry, *_), tensor in planned_tensors(
+    tensors = planned_tensors(
         stack, wanted, plan.dtype, quantizer, format="hf", zero_centered=target.zero_centered, float32=target.float32
-    ):
-        tensors |= {entry.name: tensor} | quantizer.hf_scales(entry, stack)
+    )
     _shard(plan, tensors)
 
 
@@ -80,7 +80,7 @@ def _shard(plan: Plan, tensors: dict[str, PlannedTensor]) -> None:
     shards: list[dict[str, PlannedTensor]] = [{}]
     filled = 0
     for name, tensor in tensors.items():
-        if filled and filled + tensor.size > SHARD_BYTES and isinstance(tensor.content, View):
+        if filled and filled + tensor.size > SHARD_BYTES and tensor.shape:
             shards.append({})
             filled = 0
         shards[-1][name] = tensor

@@ -11,7 +11,6 @@ from trtllm_export.model.stacks import Model
 from trtllm_export.model.tables.matching import lost_literals, no_such_target, refuse_target
 from trtllm_export.model.tables.slots import Slot
 from trtllm_export.targets.plan import Plan, WeightFile
-from trtllm_export.targets.quantization import Quantizer
 from trtllm_export.targets.tensors import planned_tensors, unsplit_entries
 
 CONFIG_NAME = "model_config.yaml"
@@ -34,16 +33,15 @@ _CARRIED = (
 _OF_GEMMA2 = ("score_scalar", "score_cap", "logit_cap")
 
 
-def plan_nemo(plan: Plan, model: Model, quantizer: Quantizer) -> None:
+def plan_nemo(plan: Plan, model: Model) -> None:
     require_nemo_form(model)
     stack = model.last_stack
     # Norms keep the source's convention, so that no weight is rounded on the way.
     zero_centered = stack.views[Slot("final_norm")].parts[0].arithmetic.shift == 1
     plan.documents[CONFIG_NAME] = _config(stack.spec, zero_centered) | {"precision": _PRECISIONS[plan.dtype]}
-    every = planned_tensors(
-        stack, unsplit_entries(stack, "mcore"), plan.dtype, quantizer, format="mcore", zero_centered=zero_centered
+    tensors = planned_tensors(
+        stack, unsplit_entries(stack, "mcore"), plan.dtype, format="mcore", zero_centered=zero_centered
     )
-    tensors = {entry.name: tensor for (entry, *_), tensor in every}
     if stack.spec.experts:  # Transformer Engine fuses a norm only into a dense MLP
         tensors = {name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."): it for name, it in tensors.items()}
     plan.files.append(WeightFile("model_weights", tensors))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtllm_export.base.errors import ExportError
@@ -11,16 +12,16 @@ from trtllm_export.storage.pickles import paused_collection
 from trtllm_export.targets.hf import plan_hf
 from trtllm_export.targets.nemo import plan_nemo
 from trtllm_export.targets.plan import Plan
-from trtllm_export.targets.quantization import Quantizer, Scales, check_quantization
 from trtllm_export.targets.splitting import Split
 from trtllm_export.targets.trtllm import plan_trtllm
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from pathlib import Path
+from typing_extensions import Unpack
 
 
-def plan_export(model: Model, *, scales: Scales | None = None, **options: Unpack[TargetOptions]) -> Plan:
-    """Without `scales`, an FP8 plan has the right shapes and sizes but cannot be written."""
+def plan_export(model: Model, *, store: Path = Path(), **options: Unpack[TargetOptions]) -> Plan:
+    """`store` is the folder in which calibration is to leave what a quantised plan points at."""
     check_options(options, TargetOptions)
     if model.adapter:
         base = f" It was trained on {model.adapter.base}." if model.adapter.base else ""
@@ -33,15 +34,27 @@ def plan_export(model: Model, *, scales: Scales | None = None, **options: Unpack
         raise model.faults[0]
     plan = Plan(options.get("format", "trtllm"), options.get("dtype") or model.dtype)
     split = split_of(options)
-    check_quantization(model, plan, split, options)
-    quantizer = Quantizer(options.get("quantize"), options.get("kv_cache"), scales)
+    for name in ("method", "keep", "calibration"):
+        if (
+            options.get(name)
+            and not options.get("quantize")
+            and not (name == "calibration" and options.get("kv_cache"))
+        ):
+            raise ExportError(f"--{name} would have no effect", "It goes with --quantize.")
+    quantizer = None
+    if options.get("quantize") or options.get("kv_cache"):
+        from trtllm_export.targets.kernels import choose_recipe
+        from trtllm_export.targets.quantization import Quantizer
+
+        plan.recipe = choose_recipe(model, plan, split, options, store)
+        quantizer = Quantizer(plan.recipe)
     with paused_collection():
         if plan.format == "trtllm":
             plan_trtllm(plan, model, split, quantizer)
         elif plan.format == "hf":
             plan_hf(plan, model, quantizer)
         else:
-            plan_nemo(plan, model, quantizer)
+            plan_nemo(plan, model)
     plan.notes = list(dict.fromkeys(plan.notes))
     return plan
 

@@ -34,6 +34,10 @@ _BRING_CONFIG_CODE = (
     "Copy the original model's *.py files into the folder and its auto_map into config.json, "
     "and give trtllm-serve --trust_remote_code."
 )
+KV_CACHE_AT_RUN_TIME = (
+    "Any folder gets an FP8 cache when it is served, from `kv_cache_config: {dtype: fp8}` in the file of "
+    "--extra_llm_api_options."
+)
 
 
 @dataclass(frozen=True)

@@ -1,172 +1,157 @@
-"""What quantisation changes in a plan. Scales multiply on the way back: real = stored * scale."""
+"""The tensors and the config of a quantised export, named and shaped as ModelOpt's are."""
 
-import math
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
-from trtllm_export.base.dtypes import FP8, FP8_MAX
-from trtllm_export.base.errors import ExportError
-from trtllm_export.base.options import TargetOptions
 from trtllm_export.base.version import __version__
-from trtllm_export.model.nemo_names import NEMO_FIELDS
-from trtllm_export.model.split_sizes import weight_only_problem
-from trtllm_export.model.stacks import Model, Stack
-from trtllm_export.model.tables.slots import Entry, LinearKey, Slot, entries
-from trtllm_export.model.views import View
-from trtllm_export.targets.plan import Plan, PlannedTensor
-from trtllm_export.targets.splitting import Split
+from trtllm_export.model.stacks import Stack
+from trtllm_export.model.tables.layouts import pack, slot_shapes
+from trtllm_export.model.tables.slots import Entry, Slot, entries
+from trtllm_export.model.views import View, one_below_another
+from trtllm_export.quant.names import INPUT_SCALE, PRE_SCALE, beside
+from trtllm_export.quant.schemes import Fp8, Fp8Block, Int4
+from trtllm_export.targets.plan import EncodedTensor, PlannedTensor
+from trtllm_export.targets.recipe import Item, Recipe
+from trtllm_export.targets.splitting import Shard
 
-_ALGORITHMS = {"fp8": "FP8", "int8": "W8A16", "int4": "W4A16", None: None}
-KV_CACHE_AT_RUN_TIME = (
-    "A 16-bit folder gets an FP8 cache when it is served, from `kv_cache_config: {dtype: fp8}` in the file of "
-    "--extra_llm_api_options."
-)
-
-
-@dataclass
-class Scales:
-    weights: dict[LinearKey, float] = field(default_factory=dict)
-    inputs: dict[tuple[int, str], float] = field(default_factory=dict)  # by layer and site
-    kv: dict[int, float] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-
-def linear_of(slot: Slot, stack: Stack) -> LinearKey | None:
-    """The embedding, the head, routers, norms and biases stay as they are."""
-    role, parameter, layer, expert = slot
-    site = stack.architecture.roles[role].site
-    return (layer, site, expert) if site and parameter == "weight" and layer is not None else None
-
-
-def _constant(shape: tuple[int, ...], *values: float) -> PlannedTensor:
-    return PlannedTensor(shape, "float32", values)
+_PRODUCER = {"name": "trtllm-export", "version": __version__}
+_STATIC_FLOAT = {"dynamic": False, "type": "float"}
+_NEVER_QUANTISED_IN_ENGINES = ["*lm_head", "*router", "*vocab_embedding", "*position_embedding"]
 
 
 class Quantizer:
-    def __init__(self, mode: str | None, kv_cache: str | None, scales: Scales | None) -> None:
-        self.fp8 = mode == "fp8"
-        self.kv_cache = kv_cache
-        self.active = bool(mode or kv_cache)
-        self._algorithms = {"quant_algo": _ALGORITHMS[mode], "kv_cache_quant_algo": _ALGORITHMS[kv_cache]}
-        self._scales = scales
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._encoded: dict[tuple[Slot, ...], tuple[View, View]] = {}  # ranks share these, so that each is rounded once
 
-    def _scale(self, kind: str, key: object) -> float:
-        return float(getattr(self._scales, kind)[key]) if self._scales else math.nan
+    def smoothed(self, stack: Stack) -> Stack:
+        """With the norms and biases that calibration will have scaled."""
+        slots = (slot for site in self.recipe.sites for slot in self.recipe.smoothed_vectors(site))
+        return replace(stack, views=stack.views | {slot: self._stored(Item.of("smoothed", slot)) for slot in slots})
 
-    def dtype_of(self, entry: Entry, stack: Stack, dtype: str) -> str:
-        return FP8 if self.fp8 and linear_of(entry.slots[0], stack) else dtype
+    def _stored(self, item: Item) -> View:
+        view = self.recipe.stored(item)
+        assert view is not None
+        return view
 
-    def divide(self, view: View, entry: Entry, stack: Stack) -> View:
-        linear = self.fp8 and linear_of(entry.slots[0], stack)
-        return view.compute(divisor=self._scale("weights", linear)) if linear else view
+    def linear(self, group: list[Entry], shard: Shard) -> dict[str, PlannedTensor]:
+        """A quantised weight and its scales, or nothing. `group` is one entry, or the experts of a stacked one."""
+        recipe, scheme, entry = self.recipe, self.recipe.scheme, group[0]
+        if scheme is None or (site := recipe.site_of.get(entry.slots[0])) is None:
+            return {}
+        is_engine = recipe.format == "trtllm"
+        scalar = (1,) if is_engine and isinstance(scheme, Fp8) else ()
+        scales = {}
+        if scheme.scales_name:
+            scales[scheme.scales_name] = self._matrices(group, shard, scheme.scales_dtype, of_scales=True)
+        if scheme.tensor_scale_name:
+            items = dict.fromkeys(recipe.tensor_scale(recipe.site_of[expert.slots[0]]) for expert in group)
+            shape = (len(items), 1) if is_engine and entry.stacked else scalar
+            view = one_below_another([self._stored(item) for item in items])
+            scales[scheme.tensor_scale_name] = PlannedTensor(shape, "float32", view)
+        if scheme.has_input_scale:
+            scales[INPUT_SCALE] = PlannedTensor(scalar, "float32", self._stored(recipe.input_scale(site)))
+        if factors := recipe.stored(recipe.pre_scale(site)):
+            if recipe.stack.architecture.roles[entry.slots[0].role].split == "columns":
+                factors = shard(factors.transpose(), entry.slots[0], entry).transpose()
+            scales[PRE_SCALE] = PlannedTensor((factors.height,), recipe.dtype, factors)
+        dtype = "int8" if is_engine and isinstance(scheme, Int4) else scheme.codes_dtype
+        named = {beside(entry.name, kind, recipe.format): tensor for kind, tensor in scales.items()}
+        return {entry.name: self._matrices(group, shard, dtype, of_scales=False)} | named
+
+    def _matrices(self, group: list[Entry], shard: Shard, dtype: str, of_scales: bool) -> PlannedTensor:
+        views = [self._joined(entry, shard, of_scales) for entry in group]
+        shape = views[0].height, views[0].width
+        return PlannedTensor((len(group), *shape) if group[0].stacked else shape, dtype, one_below_another(views))
+
+    def _joined(self, entry: Entry, shard: Shard, of_scales: bool) -> View:
+        """Codes and scales are split and fused just as the values would be."""
+        recipe, scheme = self.recipe, self.recipe.scheme
+        assert scheme is not None
+        if scheme.block[0] > 1:  # but a block of several rows may hold rows of two slots
+            return self._rounded(entry.slots, pack(entry, [recipe.stack.views[slot] for slot in entry.slots]))[
+                of_scales
+            ]
+        if not of_scales and (head_size := entry.facts["head_size"]):
+            entry = entry._replace(facts=entry.facts | {"head_size": head_size // scheme.packing[0]})
+        return pack(entry, [shard(self._of_slot(slot, of_scales), slot, entry) for slot in entry.slots])
+
+    def _of_slot(self, slot: Slot, of_scales: bool) -> View:
+        if self.recipe.compensated:
+            return self._stored(Item.of("scales" if of_scales else "codes", slot))
+        return self._rounded([slot], self.recipe.stack.views[slot])[of_scales]
+
+    def _rounded(self, slots: list[Slot], view: View) -> tuple[View, View]:
+        recipe, key = self.recipe, tuple(slots)
+        if key not in self._encoded:
+            assert recipe.scheme is not None
+            tensor_scale = recipe.stored(recipe.tensor_scale(recipe.site_of[slots[0]]))
+            self._encoded[key] = EncodedTensor.pair(slots[0].role, view, recipe.scheme, tensor_scale)
+        return self._encoded[key]
+
+    def cache_scales(self, entry: Entry) -> dict[str, PlannedTensor]:
+        """Those that go with the weights of K and V."""
+        cached = [slot for slot in entry.slots if slot.role in ("attn.k", "attn.v") and slot.parameter == "weight"]
+        if not self.recipe.kv_cache or not cached:
+            return {}
+        scale = self._stored(Item("cache_scale", cached[0].layer or 0))
+        if self.recipe.format == "trtllm":
+            return {entry.name.replace("qkv.weight", "kv_cache_scaling_factor"): PlannedTensor((1,), "float32", scale)}
+        return {beside(entry.name, f"{slot.role[-1]}_scale"): PlannedTensor((), "float32", scale) for slot in cached}
+
+    def _algorithms(self) -> dict[str, Any]:
+        recipe, scheme = self.recipe, self.recipe.scheme
+        algorithm = scheme.algorithm if scheme else "W8A16" if recipe.sites else None
+        settings: dict[str, Any] = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8" if recipe.kv_cache else None}
+        if scheme and scheme.scales_name:
+            settings["group_size"] = scheme.block[1]
+        if scheme and scheme.has_pre_scale:
+            settings |= {"has_zero_point": False, "pre_quant_scale": True}
+        return settings
+
+    def _unquantised(self, with_site_only: bool) -> list[str]:
+        """The modules of the layers whose matrices stay as they are. Loaders know all experts as one."""
+        stack, modules = self.recipe.stack, []
+        for entry in entries(stack.architecture, stack.spec, self.recipe.format):
+            slot = entry.slots[0]
+            is_matrix = slot.layer is not None and len(slot_shapes(entry, stack.architecture)[0]) > 1
+            has_site = stack.architecture.roles[slot.role].site
+            if is_matrix and slot not in self.recipe.site_of and (has_site or not with_site_only):
+                module = entry.name.removesuffix(".weight")
+                if self.recipe.format == "trtllm":  # it counts layers across pipeline stages
+                    modules.append(module if slot.expert is None else module.rpartition(".")[0])
+                elif slot.expert is None:
+                    modules.append(module)
+                else:
+                    experts = module.partition(".experts")[0] + ".experts"
+                    modules += [experts, f"{experts}.*"]
+        return list(dict.fromkeys(modules))
 
     def trtllm_config(self) -> dict[str, Any]:
-        return {"quantization": self._algorithms} if self.active else {}
+        kept = self._unquantised(with_site_only=True) if self.recipe.sites else []
+        excluded = {"exclude_modules": [*_NEVER_QUANTISED_IN_ENGINES, *kept]} if kept else {}
+        return {"quantization": self._algorithms() | excluded}
 
-    def trtllm_scales(self, experts: list[Entry], stack: Stack) -> dict[str, PlannedTensor]:
-        """`experts` are the entries stacked in one tensor, or a dense linear's one."""
-        if not self.active or (linear := linear_of(experts[0].slots[0], stack)) is None:
-            return {}
-        (layer, site, expert), module = linear, experts[0].name.removesuffix("weight")
-        tensors = {}
-        if self.fp8:
-            weights = [self._scale("weights", linear_of(entry.slots[0], stack)) for entry in experts]
-            tensors[f"{module}weights_scaling_factor"] = _constant(
-                (1,) if expert is None else (len(weights), 1), *weights
-            )
-            tensors[f"{module}activation_scaling_factor"] = _constant((1,), self._scale("inputs", (layer, site)))
-        if self.kv_cache and site == "qkv":
-            scale = max(self._scale("kv", layer), 1.0)  # ModelOpt's floor, which it has in this format only
-            tensors[f"{module.removesuffix('qkv.')}kv_cache_scaling_factor"] = _constant((1,), scale)
-        return tensors
-
-    def hf_documents(self, config: dict[str, Any], model: Model) -> dict[str, dict[str, Any]]:
-        """TensorRT-LLM reads hf_quant_config.json. Other loaders read the same from config.json, in ModelOpt's form."""
-        if not self.active:
-            return {"config.json": config}
-        self._check_unscaled_cache(model)
-        stack = model.last_stack
-        routers = (it.name for it in entries(stack.architecture, stack.spec, "hf") if it.slots[0].role == "moe.router")
-        excluded = ["lm_head", *(name.removesuffix(".weight") for name in routers)]
-        producer = {"name": "trtllm-export", "version": __version__}
-        static_fp8 = {"dynamic": False, "num_bits": 8, "type": "float"}
-        inline: dict[str, Any] = {
-            "config_groups": {
-                "group_0": {"input_activations": static_fp8, "weights": static_fp8, "targets": ["Linear"]}
-            },
-            "ignore": excluded,
-            "quant_algo": self._algorithms["quant_algo"],
-            "producer": producer,
-            "quant_method": "modelopt",
-        }
-        if self.kv_cache:
-            inline["kv_cache_scheme"] = static_fp8
+    def hf_documents(self, config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """TensorRT-LLM reads hf_quant_config.json. Other loaders read the same from config.json."""
+        scheme, excluded = self.recipe.scheme, ["lm_head", *self._unquantised(with_site_only=False)]
+        assert scheme is not None
+        inline: dict[str, Any]
+        if isinstance(scheme, Fp8Block):  # DeepSeek's dialect, the only one in which experts load
+            inline = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+            inline |= {"weight_block_size": list(scheme.block), "modules_to_not_convert": excluded}
+            return {"config.json": config | {"quantization_config": inline}}
+        algorithms = self._algorithms()
+        groups = {key: algorithms[key] for key in algorithms.keys() & {"group_size"}}
+        inline = {"ignore": excluded, "quant_algo": scheme.algorithm, **groups}
+        inline |= {"producer": _PRODUCER, "quant_method": "modelopt"}
+        if scheme.has_input_scale:
+            numbers = _STATIC_FLOAT | {"num_bits": scheme.grid.bits} | groups
+            group = {"input_activations": numbers, "weights": numbers, "targets": ["Linear"]}
+            inline["config_groups"] = {"group_0": group}
+        if self.recipe.kv_cache:
+            inline["kv_cache_scheme"] = _STATIC_FLOAT | {"num_bits": 8}
         return {
             "config.json": config | {"quantization_config": inline},
-            "hf_quant_config.json": {
-                "producer": producer,
-                "quantization": self._algorithms | {"exclude_modules": excluded},
-            },
+            "hf_quant_config.json": {"producer": _PRODUCER, "quantization": algorithms | {"exclude_modules": excluded}},
         }
-
-    def _check_unscaled_cache(self, model: Model) -> None:
-        for layer, scale in self._scales.kv.items() if self._scales else ():
-            if scale > 1:
-                raise ExportError(
-                    f"{model} cannot be exported as hf with --kv-cache fp8",
-                    f"Keys or values of layer {layer} reach {scale * FP8_MAX:,.0f}. The PyTorch backend applies no "
-                    f"scale to an FP8 cache, and would clip them at {FP8_MAX:.0f}.",
-                    "Leave out --kv-cache, or use --format trtllm.",
-                )
-
-    def hf_scales(self, entry: Entry, stack: Stack) -> dict[str, PlannedTensor]:
-        if not self.active or (linear := linear_of(entry.slots[0], stack)) is None:
-            return {}
-        scales = {}
-        if self.fp8:
-            scales = {"weight_scale": self._scale("weights", linear), "input_scale": self._scale("inputs", linear[:2])}
-        if self.kv_cache:
-            cached = (slot.role[-1] for slot in entry.slots if slot.role in ("attn.k", "attn.v"))
-            scales |= {f"{letter}_scale": self._scale("kv", linear[0]) for letter in cached}
-        return {entry.name.removesuffix("weight") + name: _constant((), scale) for name, scale in scales.items()}
-
-
-def check_quantization(model: Model, plan: Plan, split: Split, options: TargetOptions) -> None:
-    mode, kv_cache = options.get("quantize"), options.get("kv_cache")
-    if options.get("calibration") and mode != "fp8" and not kv_cache:
-        raise ExportError("--calibration would have no effect", "It goes with --quantize fp8 or --kv-cache fp8.")
-    if not mode and not kv_cache:
-        return
-    weight_only = mode in ("int8", "int4")
-    if plan.format == "nemo" or (weight_only and plan.format == "hf"):
-        cause = f"--format {plan.format} has no such form. Use --format trtllm."
-    elif model.spec.stack != "causal":
-        cause = "TensorRT-LLM's encoder-decoder classes load no quantised checkpoint. Export it in 16 bits."
-    elif plan.dtype == "float32":
-        cause = "TensorRT-LLM's quantised kernels compute in 16 bits. Pass --dtype bfloat16 or float16."
-    elif plan.format == "hf" and not mode:
-        cause = (
-            "TensorRT-LLM loads no folder in which only the cache is quantised. "
-            f"Add --quantize fp8, use --format trtllm, or leave out --kv-cache. {KV_CACHE_AT_RUN_TIME}"
-        )
-    elif not (cause := _size_problem(model.last_stack, split) if weight_only else ""):
-        if weight_only:
-            plan.notes.append(f"The files stay 16-bit: trtllm-build packs them to {mode} for the GPU that it runs on.")
-        if plan.format == "hf":
-            plan.notes.append(
-                "transformers drops the scales of an FP8 folder, and gives wrong output. `generate` runs it."
-            )
-        if plan.format == "hf" and kv_cache:
-            plan.notes.append("The KV cache's scales are for other loaders: TensorRT-LLM's PyTorch backend uses 1.")
-        return
-    option = f"--quantize {mode}" if mode else f"--kv-cache {kv_cache}"
-    raise ExportError(f"{model} cannot be exported with {option}", cause)
-
-
-def _size_problem(stack: Stack, split: Split) -> str:
-    spec = stack.spec
-    sizes = {NEMO_FIELDS[name]: getattr(spec, name) for name in ("hidden", "q_size", "ffn")}
-    sizes["the fused QKV's output size"] = spec.q_size + 2 * max(spec.kv_heads, split.tp) * spec.head_size
-    problem = weight_only_problem(sizes, split.tp)
-    advice = "Use a smaller --tp, or --quantize fp8." if split.tp > 1 else "Use --quantize fp8."
-    return f"{problem} {advice}" if problem else ""

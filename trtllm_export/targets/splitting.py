@@ -1,13 +1,16 @@
 """TensorRT-LLM's rules for dividing a model among ranks."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.model.spec import ModelSpec
 from trtllm_export.model.split_sizes import legal_tp_sizes, split_sizes, tp_problem
 from trtllm_export.model.tables.schema import Role
-from trtllm_export.model.tables.slots import Slot
+from trtllm_export.model.tables.slots import Entry, Slot
 from trtllm_export.model.views import View
+
+Shard = Callable[[View, Slot, Entry], View]  # one rank's share of a slot
 
 
 class Split(NamedTuple):

@@ -1,16 +1,20 @@
 """From a table's entries to planned tensors: the steps that all formats share."""
 
-from collections.abc import Callable, Iterable, Iterator
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.layouts import pack, slot_shapes
 from trtllm_export.model.tables.slots import HEAD, Entry, Slot, entries, is_zero_centered
 from trtllm_export.model.views import View, one_below_another
 from trtllm_export.targets.plan import PlannedTensor
-from trtllm_export.targets.quantization import Quantizer
+from trtllm_export.targets.splitting import Shard
 
-Shard = Callable[[View, Slot, Entry], View]  # one rank's share of a slot
+if TYPE_CHECKING:
+    from trtllm_export.targets.quantization import Quantizer
 
 
 def _whole(view: View, slot: Slot, entry: Entry) -> View:
@@ -21,14 +25,15 @@ def planned_tensors(
     stack: Stack,
     wanted: Iterable[Entry],
     dtype: str,
-    quantizer: Quantizer,
+    quantizer: Quantizer | None = None,
     *,
     format: str,
     zero_centered: bool,
     float32: Iterable[str] = (),
     shard: Shard = _whole,
-) -> Iterator[tuple[list[Entry], PlannedTensor]]:
-    """Each tensor, with its one entry or with those of the experts that are stacked in it."""
+) -> dict[str, PlannedTensor]:
+    """By name."""
+    stack = quantizer.smoothed(stack) if quantizer else stack
     roles = stack.architecture.roles
 
     def view_of(entry: Entry) -> View:
@@ -37,20 +42,24 @@ def planned_tensors(
             is_stored_less_one = zero_centered and is_zero_centered(stack.architecture, format, slot)
             view = stack.views[slot].compute(shift=-1) if is_stored_less_one else stack.views[slot]
             views.append(shard(view, slot, entry))
-        return quantizer.divide(pack(entry, views), entry, stack)
+        return pack(entry, views)
 
-    for group in _by_name(wanted):
+    def plain(group: list[Entry]) -> PlannedTensor:
         entry, views = group[0], [view_of(entry) for entry in group]
         # A view is a matrix, so it has any further axes of the role as its width.
         inner = slot_shapes(entry, stack.architecture)[0][1:]
         shape = (views[0].height, *((views[0].width,) if len(inner) == 1 else inner))
         role = entry.slots[0].role
         is_kept = roles[role].keeps_float32 and all(part.tensor.dtype == "float32" for part in views[0].parts)
-        own_dtype = "float32" if is_kept or role in float32 else quantizer.dtype_of(entry, stack, dtype)
-        yield (
-            group,
-            PlannedTensor((len(group), *shape) if entry.stacked else shape, own_dtype, one_below_another(views)),
-        )
+        own_dtype = "float32" if is_kept or role in float32 else dtype
+        return PlannedTensor((len(group), *shape) if entry.stacked else shape, own_dtype, one_below_another(views))
+
+    tensors: dict[str, PlannedTensor] = {}
+    for group in _by_name(wanted):
+        tensors |= (quantizer and quantizer.linear(group, shard)) or {group[0].name: plain(group)}
+        if quantizer:
+            tensors |= quantizer.cache_scales(group[0])
+    return tensors
 
 
 def _by_name(wanted: Iterable[Entry]) -> Iterator[list[Entry]]:

@@ -1,6 +1,8 @@
 """The TensorRT-LLM checkpoint: config.json and a file for each rank."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from trtllm_export.model.flattening import ByLayer
 from trtllm_export.model.spec import Llama3Scaling, ModelSpec, YarnScaling
@@ -11,14 +13,16 @@ from trtllm_export.model.tables.schema import Target
 from trtllm_export.model.tables.slots import Entry, Slot, entries
 from trtllm_export.model.views import View
 from trtllm_export.targets.plan import Plan, PlannedTensor, WeightFile
-from trtllm_export.targets.quantization import Quantizer
 from trtllm_export.targets.splitting import Split, check_split
 from trtllm_export.targets.tensors import planned_tensors
+
+if TYPE_CHECKING:
+    from trtllm_export.targets.quantization import Quantizer
 
 _FIXED_QK_EPSILON = 1e-5
 
 
-def plan_trtllm(plan: Plan, model: Model, split: Split, quantizer: Quantizer) -> None:
+def plan_trtllm(plan: Plan, model: Model, split: Split, quantizer: Quantizer | None) -> None:
     for name, stack in model.stacks.items():
         require_expressible(stack.architecture, "trtllm", stack.spec, model)
         target = stack.architecture.trtllm
@@ -27,7 +31,7 @@ def plan_trtllm(plan: Plan, model: Model, split: Split, quantizer: Quantizer) ->
         if target.always_parallel_embedding:
             split = split._replace(parallel_embedding=split.tp > 1)
         folder = f"{name}/" if name else ""
-        config = _config(target, stack.spec, plan.dtype, split) | quantizer.trtllm_config()
+        config = _config(target, stack.spec, plan.dtype, split) | (quantizer.trtllm_config() if quantizer else {})
         plan.documents[f"{folder}config.json"] = config | (_token_ids(model) if name == "decoder" else {})
         plan.notes += _notes(target, stack.spec, plan.dtype, split)
         for stage in range(split.pp):
@@ -85,7 +89,13 @@ def _entries_of_stage(stack: Stack, split: Split, stage: int) -> list[Entry]:
 
 
 def _rank_tensors(
-    stack: Stack, target: Target, wanted: list[Entry], split: Split, tp_rank: int, dtype: str, quantizer: Quantizer
+    stack: Stack,
+    target: Target,
+    wanted: list[Entry],
+    split: Split,
+    tp_rank: int,
+    dtype: str,
+    quantizer: Quantizer | None,
 ) -> dict[str, PlannedTensor]:
     experts = split.experts_of(tp_rank, stack.spec.experts)
     held = (entry for entry in wanted if entry.slots[0].expert is None or entry.slots[0].expert in experts)
@@ -93,8 +103,7 @@ def _rank_tensors(
     def shard(view: View, slot: Slot, entry: Entry) -> View:
         return split.shard(view, stack.architecture.roles[slot.role], slot, tp_rank, entry.facts["kv_heads"])
 
-    tensors = {}
-    for group, tensor in planned_tensors(
+    return planned_tensors(
         stack,
         held,
         dtype,
@@ -103,7 +112,4 @@ def _rank_tensors(
         zero_centered=target.zero_centered,
         float32=target.float32,
         shard=shard,
-    ):
-        tensors[group[0].name] = tensor
-        tensors |= quantizer.trtllm_scales(group, stack)
-    return tensors
+    )

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trtllm_export.base.dtypes import FP8_MAX
-from trtllm_export.runtime.tensors import LazyTensor
+from trtllm_export.base.dtypes import FP8_MAX, FP8_SLACK
+from trtllm_export.runtime.rounding import power_below
+from trtllm_export.runtime.tensors import FP8, LazyTensor
 
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _MERGE_NOISE = 16 * _FLOAT32_EPS  # of a row's largest value: what summing an adapter's product in another order moves
 _FP8_NOISE = 2**-7  # relative: quantisers may round a weight to 16 bits, and then its quotient by the scale
-_FP8_SATURATION = FP8_MAX * (1 + 1 / 16)  # clipping by this much loses no more than E4M3's rounding does
-_EXPONENT_BITS = 0x7F800000
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -31,9 +30,7 @@ class Values:
     offset: float  # that the model adds to it
 
     def real(self) -> Tensor:
-        """In float32 or finer, with an FP8 scale applied but without the offset."""
-        if self.tensor.scale is not None:
-            return self.stored.view(self.tensor.dtype).float() * self.tensor.scale
+        """In float32 or finer, but without the offset."""
         return self.stored.to(torch.promote_types(self.stored.dtype, torch.float32))
 
 
@@ -91,7 +88,7 @@ def was_shifted(*sides: Values) -> bool:
 
 def _step(values: Tensor, dtype: torch.dtype) -> Tensor:
     """One unit in the last place."""
-    power = (values.float().contiguous().view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    power = power_below(values.float())
     return power.clamp_min_(torch.finfo(dtype).smallest_normal).mul_(torch.finfo(dtype).eps)
 
 
@@ -101,7 +98,7 @@ def _within_fp8_step(a: Values, b: Values) -> Tensor:
     allowed = torch.maximum(values[0].abs(), values[1].abs()).mul_(_FP8_NOISE)
     for side, own, other in ((a, *values), (b, *values[::-1])):
         if (scale := side.tensor.scale) is not None:
-            allowed += _step(other / scale, side.tensor.dtype).mul_(scale / 2)
+            allowed += _step(other / scale, FP8).mul_(scale / 2)
             saturated = own.abs() >= FP8_MAX * scale * (1 - _FLOAT32_EPS)
-            allowed[saturated] = (_FP8_SATURATION - FP8_MAX) * scale * (1 + _FP8_NOISE)
+            allowed[saturated] = FP8_MAX * (FP8_SLACK - 1) * scale * (1 + _FP8_NOISE)
     return (values[0] - values[1]).abs() <= allowed

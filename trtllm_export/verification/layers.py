@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trtllm_export.runtime.interface import LayerStack, Peaks, Probe
+from trtllm_export.runtime.rounding import Rounding
 from trtllm_export.runtime.tensors import row_blocks
 from trtllm_export.verification.activation_scales import activation_scale_errors
 from trtllm_export.verification.metrics import LOGITS_AT_ONCE, LogitComparison, relative_error
@@ -31,7 +32,6 @@ class _Recorder(Peaks):
         super().__init__()
         self.forced = forced or {}
         self.outputs: dict[str, Tensor] = {}
-        self.scaled: dict[tuple[str, float], list[Tensor]] = defaultdict(list)
 
     def part(self, name: str, output: Tensor) -> Tensor:
         self.outputs[name] = output
@@ -39,9 +39,7 @@ class _Recorder(Peaks):
         forced = self.forced.get(name, output)
         return (forced if forced.shape == output.shape else output).clone()  # some classes add to it in place
 
-    def site(self, name: str, values: Tensor, scale: float | None) -> Tensor:
-        if scale is not None and values.numel():
-            self.scaled[name, scale].append(values)
+    def site(self, name: str, values: Tensor, rounding: Rounding | None, expert: int | None = None) -> Tensor:
         self.record(_SITE_NAMES.get(name, f"input of {name}"), values)
         return values
 
@@ -49,6 +47,18 @@ class _Recorder(Peaks):
         return {
             part: relative_error(self.outputs[part], it) for part, it in truth.outputs.items() if part in self.outputs
         }
+
+
+class _Rounder(Probe):
+    """Rounds as the kernels do, and keeps the values that each calibrated scale was given."""
+
+    def __init__(self) -> None:
+        self.scaled: dict[tuple[str, Rounding], list[Tensor]] = defaultdict(list)
+
+    def site(self, name: str, values: Tensor, rounding: Rounding | None, expert: int | None = None) -> Tensor:
+        if rounding and rounding.scheme.has_input_scale and values.numel():
+            self.scaled[name, rounding].append(values)
+        return super().site(name, values, rounding)
 
 
 @dataclass(frozen=True)
@@ -106,9 +116,9 @@ class StackComparison:
             with loan.lent():
                 seen.part("output", model(streams.original, self.forced_step, seen))
         layer = self._add(name, seen.errors(truth), relative_error(found, expected))
-        layer.parts.extend(activation_scale_errors(seen.scaled))
         if quantised:
-            rounded = model(streams.original, self.forced_step, Probe())
+            rounded = model(streams.original, self.forced_step, rounder := _Rounder())
+            layer.parts.extend(activation_scale_errors(rounder.scaled))
             layer.quantization_loss = relative_error(rounded - streams.original, expected - streams.original)
         return Streams(found, expected)
 

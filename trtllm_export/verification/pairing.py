@@ -36,6 +36,7 @@ class Pairing:
     comparable: bool  # whether the two can be run side by side at all
     weights: Callable[[], tuple[WeightsByKey, WeightsByKey]]
     tolerances: dict[str, float] = field(default_factory=dict)  # of the parts that need more than float32's noise
+    spec: ModelSpec | None = None  # the model's, if the weights go by role
 
 
 def describe(stack: AnyStack) -> ModelSpec:
@@ -65,7 +66,7 @@ def pair_stacks(model: AnyStack, original: AnyStack, prefix: str) -> Pairing:
     if ours.qk_norm and ours.norm_eps != QK_NORM_EPS and type(model) is not type(original):
         tolerances["attention"] = APPROXIMATION
     weights = partial(_weights_by_role, model, original, ours, theirs)
-    return Pairing(settings, comparable(ours, theirs), weights, tolerances)
+    return Pairing(settings, comparable(ours, theirs), weights, tolerances, ours)
 
 
 def _class_of(stack: HfStack) -> type:
@@ -81,6 +82,8 @@ def _pair_within_class(model: HfStack, original: HfStack) -> Pairing:
     else:
         settings = compare_configs(*modules)
     alike = (model.sizes.layers, model.sizes.hidden) == (original.sizes.layers, original.sizes.hidden)
+    if tables[0] and tables[1] and alike and model.quantization.quant_algo:  # roles tell what feeds each linear
+        return Pairing(settings, alike, lambda: (_by_role(model), _by_role(original)), spec=tables[0].spec)
     return Pairing(settings, alike, lambda: (model.weights(), original.weights()))
 
 

@@ -4,10 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trtllm_export.model.spec import ModelSpec
 from trtllm_export.runtime.weights import WeightsByKey
+from trtllm_export.verification.lossy import LossyComparison, allow_for_loss, as_lossy
 from trtllm_export.verification.pieces import Loan
 from trtllm_export.verification.results import PartError, Verification
 from trtllm_export.verification.weights import SCALE_TOLERANCE, WeightComparison, pair_weights, run_comparisons
+
+_MOVED_SHARE = 0.002  # of a matrix's values
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,11 @@ class WeightProof:
         self._by_layer: dict[str, list[WeightComparison]] = defaultdict(list)
         self._scale_errors: dict[str, list[PartError]] = defaultdict(list)
 
-    def add(self, model: WeightsByKey, original: WeightsByKey, prefix: str, has_head: bool) -> None:
-        for comparison in pair_weights(model, original, self.history.merged):
+    def add(
+        self, model: WeightsByKey, original: WeightsByKey, prefix: str, has_head: bool, spec: ModelSpec | None = None
+    ) -> None:
+        """With `spec`, the keys are its roles."""
+        for comparison in allow_for_loss(pair_weights(model, original, self.history.merged), spec):
             if comparison.key.layer is not None:
                 name = f"layer {comparison.key.layer}"
             else:
@@ -40,6 +47,7 @@ class WeightProof:
         for done in run_comparisons(every):
             if id(done) in last_of_layer:
                 on_layer()
+        every = self._allow_for_compensation(every)
         # The model may be the finer of the two, but one digit too many in a few places is a fault.
         is_finer = self.history.original_is_export or any(comparison.looks_finer for comparison in every)
         accept_finer = is_finer and not self.history.model_is_export
@@ -49,6 +57,21 @@ class WeightProof:
         }
         self._summarise(every, accept_finer)
         return loans
+
+    def _allow_for_compensation(self, every: list[WeightComparison]) -> list[WeightComparison]:
+        """If most FP8 matrices have many values that are not the nearest, a method such as GPTQ has chosen them."""
+        fp8 = [comparison for comparison in every if comparison.is_fp8]
+        judged = [comparison for comparison in fp8 if comparison.key.expert is None] or fp8  # a text may miss experts
+        if sum(comparison.wrong_share > _MOVED_SHARE for comparison in judged) <= len(judged) / 2:
+            return every
+        for layer in self._by_layer.values():
+            layer[:] = [
+                as_lossy(comparison) if comparison.is_fp8 and comparison.wrong_share else comparison
+                for comparison in layer
+            ]
+        every = [comparison for layer in self._by_layer.values() for comparison in layer]
+        list(run_comparisons([comparison for comparison in every if comparison.is_fp8]))
+        return every
 
     def _judge(self, layer: str, comparisons: list[WeightComparison], accept_finer: bool) -> list[WeightComparison]:
         """Returns those that need the original's values to compute just what it does."""
@@ -72,6 +95,8 @@ class WeightProof:
             verdict = f"{len(wrong):,} tensors are wrong" if len(wrong) > 1 else "1 tensor is wrong"
         elif all(comparison.identical for comparison in every):
             verdict = "all identical"
+        elif any(isinstance(comparison, LossyComparison) for comparison in every):
+            verdict = "all within what quantising loses"
         elif accept_finer and any(comparison.finer for comparison in every):
             verdict = "all round to the original's"
             result.notes.append("The model's weights are finer than the original's, which are their rounding.")

@@ -109,6 +109,17 @@ class Verification:
         return not self.failures
 
     @property
+    def loss(self) -> str | None:
+        """Of a quantised model, in words."""
+        if not self.quantization:
+            return None
+        if not self.logits:
+            return "its loss was not measured"
+        change = self.logits.perplexity_change
+        perplexity = "" if change is None else f", perplexity {change:+.1%}"
+        return f"its loss is KL {self.logits.kl:.3g}{perplexity}, over {self.logits.positions:,} tokens"
+
+    @property
     def first_divergence(self) -> LayerErrors | None:
         return next((layer for layer in self.layers if layer.worst.fails), None)
 
@@ -123,6 +134,7 @@ class Verification:
         document = {
             "passed": self.passed,
             "first_divergence": first and {"layer": first.name, "part": first.worst.part},
+            "loss": self.loss,
             **asdict(self),
             "lossiest_layers": [layer.name for layer in self.lossiest_layers],
         }

@@ -87,6 +87,7 @@ def _compare_ids(
 class Sample:
     rows: list[list[int]]  # of equal length
     is_text: bool
+    is_cut: bool = False  # the text has more tokens than were wanted
 
     def targets(self) -> list[list[int]]:
         """The token that each position should predict, or -1."""
@@ -100,8 +101,9 @@ def sample_tokens(codec: Codec | None, texts: list[str], count: int, vocab: int,
     if codec is None or not ids:
         generator = random.Random(0)
         return Sample([generator.choices(range(vocab), k=length) for _ in range(count // length)], is_text=False)
-    opening = [token for token in map(codec.tokenizer.id_of, codec.tokenizer.frame.before) if token is not None]
-    opening = [token for token in opening if token < vocab][: length - 1]
-    width = min(length - len(opening), len(ids))
-    starts = range(0, len(ids) - width + 1, width)[: count // length]
-    return Sample([opening + ids[start : start + width] for start in starts], is_text=True)
+    opening = codec.opening(vocab)[: length - 1]
+    room, most_rows = length - len(opening), count // length
+    rows = min(-(-len(ids) // room), most_rows)
+    width = min(len(ids) // rows, room)
+    starts = range(0, rows * width, width)
+    return Sample([opening + ids[start : start + width] for start in starts], True, len(ids) > most_rows * room)

@@ -7,6 +7,7 @@ from itertools import count
 import torch
 
 from trtllm_export.base.errors import listing
+from trtllm_export.base.limits import TEXT_TOKENS
 from trtllm_export.base.options import Progress
 from trtllm_export.model.spec import ModelSpec
 from trtllm_export.runtime.hf.stack import HfStack
@@ -23,7 +24,7 @@ from trtllm_export.verification.settings import comparable
 from trtllm_export.verification.token_checks import Sample, compare_tokenizers, sample_tokens
 
 TOKENS = 128
-QUANTISED_TOKENS = 256  # perplexity needs more of them than a search for faults does
+QUANTISED_TOKENS = 2048  # the loss needs more of them than a search for faults does
 NOTABLE_LOSS = 0.05  # of perplexity
 _LISTED_WEIGHTS = 5
 
@@ -37,6 +38,8 @@ class Verifier:
     device: torch.device
     texts: list[str]
     tokens: int | None
+    own_text: bool  # `texts` are the user's, and all of them are wanted
+    max_kl: float
     stacks: dict[str, AnyStack] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -97,9 +100,13 @@ class Verifier:
             self.result.failures.append(f"{difference}{consequence}")
 
     def sample(self, vocab: int, context: int) -> Sample:
-        wanted = self.tokens or (QUANTISED_TOKENS if self.result.quantization and self.codec else TOKENS)
+        usual = QUANTISED_TOKENS if self.result.quantization else TOKENS
+        wanted = self.tokens or (TOKENS if not self.codec else TEXT_TOKENS if self.own_text else usual)
         shortest = min(context, *(stack.sizes.context for stack in self.stacks.values()))
-        return sample_tokens(self.codec, self.texts, wanted, min(vocab, self.last.sizes.vocab), shortest)
+        sample = sample_tokens(self.codec, self.texts, wanted, min(vocab, self.last.sizes.vocab), shortest)
+        if self.own_text and not self.tokens and sample.is_cut:
+            self.result.notes.append(f"Only the text's first {wanted:,} tokens were run. --tokens raises that limit.")
+        return sample
 
     def inputs(self, sample: Sample) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
         """Each stack's ids, and the tokens that it should predict. A decoder is fed its encoder's text."""
@@ -130,7 +137,7 @@ class Verifier:
         on_layer = _counter(progress, 2 * sum(stack.sizes.layers for stack in stacks.values()))
         proof = WeightProof(history, result)
         for name, pairing in pairings.items():
-            proof.add(*pairing.weights(), _prefix(name), has_head=stacks[name] is last)
+            proof.add(*pairing.weights(), _prefix(name), has_head=stacks[name] is last, spec=pairing.spec)
         proof.add(*pair_unloaded(last, self.last, result), _prefix(names[-1]), has_head=True)
         loans = proof.run(on_layer)
 
@@ -155,6 +162,9 @@ class Verifier:
                 f"Activations would overflow float16, first in {result.float16_overflows[0]}. "
                 "Export with --dtype bfloat16 or float32."
             )
+        if result.quantization and result.logits and not result.logits.kl <= self.max_kl:
+            advice = "" if result.failures else ". Use more bits, --method gptq or --keep, or raise the limit"
+            result.failures.append(f"KL is {result.logits.kl:.3g}, which exceeds --max-kl {self.max_kl:g}{advice}")
         loss = result.logits and result.logits.perplexity_change
         if result.quantization and result.passed and loss and loss > NOTABLE_LOSS:
             result.notes.append(

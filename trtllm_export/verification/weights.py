@@ -67,17 +67,28 @@ class WeightComparison:
     def is_fp8(self) -> bool:
         return any(piece.tensor.scale is not None for piece in self.model.pieces)
 
-    def run(self) -> None:
+    @property
+    def is_transposed(self) -> bool:
+        return any(piece.transposed_columns for piece in (*self.model.pieces, *self.original.pieces))
+
+    @property
+    def wrong_share(self) -> float:
+        return sum(tally.count for tally in self.wrong.values()) / (self.height * self.model.width)
+
+    def has_problem(self) -> bool:
         model, original = self.model, self.original
         if model.width != original.width or (model.height != original.height and not model.is_table):
             self.problem = (
                 f"has the shape {[model.height, model.width]}, and the original's {[original.height, original.width]}"
             )
-        if self.problem:
+        return bool(self.problem)
+
+    def run(self) -> None:
+        if self.has_problem():
             return
+        model, original = self.model, self.original
         rows = range(self.height)
-        transposed = any(piece.transposed_columns for piece in (*model.pieces, *original.pieces))
-        for block in [rows] if transposed else row_blocks(rows, model.width):
+        for block in [rows] if self.is_transposed else row_blocks(rows, model.width):
             held = [(it, common) for it in original.pieces if (common := overlap(block, it.weight_rows))]
             expected = [(piece, common, read_piece(piece, common)) for piece, common in held]
             for piece in model.pieces:
@@ -185,7 +196,7 @@ def run_comparisons(comparisons: list[WeightComparison]) -> Iterator[WeightCompa
     """Yields each once it has run, in their order."""
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS))
     try:
-        for comparison, _ in zip(comparisons, pool.map(WeightComparison.run, comparisons), strict=True):
+        for comparison, _ in zip(comparisons, pool.map(lambda it: it.run(), comparisons), strict=True):
             yield comparison
     finally:
         pool.shutdown(cancel_futures=True)

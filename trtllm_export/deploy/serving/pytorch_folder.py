@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.deploy.serving.llm_options import LlmOptions
+from trtllm_export.quant.declared import Quantization
 from trtllm_export.sources.hf.weights import weight_files
-from trtllm_export.sources.trtllm.config import Quantization
 from trtllm_export.storage.documents import read_json, typed
 from trtllm_export.storage.files import DiskFolder
-from trtllm_export.targets.pytorch_backend import check_split, lacks_class, shortfalls
-from trtllm_export.targets.quantization import KV_CACHE_AT_RUN_TIME
+from trtllm_export.targets.pytorch_backend import KV_CACHE_AT_RUN_TIME, check_split, lacks_class, shortfalls
 
 
 class Cap(NamedTuple):

@@ -14,14 +14,14 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trtllm_export.base.errors import ExportError
 from trtllm_export.model.tables.schema import Architecture
+from trtllm_export.quant.declared import Quantization
 from trtllm_export.runtime.deferred import Deferred
 from trtllm_export.runtime.errors import Unloadable
 from trtllm_export.runtime.hf.config import build_model
-from trtllm_export.runtime.hf.fp8 import Fp8Scales
+from trtllm_export.runtime.hf.kernels import KernelScales
 from trtllm_export.runtime.hf.keys import LoadingRule, find_rules
 from trtllm_export.runtime.hf.tables import HfTable, find_table
 from trtllm_export.runtime.tensors import LazyTensor, Tensors, as_matrix, as_slice
-from trtllm_export.sources.trtllm.config import Quantization
 
 
 @contextmanager
@@ -70,7 +70,7 @@ class HfModel:
         self.table = self.table_or_refusal if isinstance(self.table_or_refusal, HfTable) else None
 
         rules = find_rules(self.module, tensors.by_name)
-        self.scales = Fp8Scales(tensors, quantization, rules, self.table.sites if self.table else {})
+        self.scales = KernelScales(tensors, quantization, rules, self.table.sites if self.table else {})
         used = {key for rule in rules for key in rule.keys} | self.scales.names
         self.unloaded = {name: tensor for name, tensor in tensors.by_name.items() if name not in used}
         # Patterns of keys that published checkpoints have, and that the class has no use for.
@@ -99,7 +99,7 @@ class HfModel:
         """Stored buffers count as parameters. Those that the class ties are filled by whichever of them is stored."""
         stored: dict[str, list[LazyTensor]] = {}
         for rule in rules:
-            pieces = [self.scales.decoded(rule.target, self.tensors.require(key)) for key in rule.keys]
+            pieces = [self.scales.as_loaded(rule.target, self.tensors.require(key)) for key in rule.keys]
             stored |= {rule.target: pieces} if rule.only_stacks else self._converted(rule, pieces)
         tied: dict[int, list[str]] = defaultdict(list)
         for name, empty in self._state.items():
@@ -144,6 +144,6 @@ class HfModel:
 
         with explained(self.label):
             made = rule.convert(self.module, {it.name: torch.empty(it.shape, device="meta") for it in pieces})
-        like = replace(pieces[0], scale=None, decode=None, dtype=torch.float32 if pieces[0].decode else pieces[0].dtype)
+        like = replace(pieces[0], scale=None, decode=None)
         shapes = {name: tuple(empty.shape) for name, empty in made.items()}
         return {name: [replace(like, shape=shape, read=partial(read, name, shape))] for name, shape in shapes.items()}

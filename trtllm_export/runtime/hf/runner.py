@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from trtllm_export.runtime.hf.config import context_length
-from trtllm_export.runtime.hf.fp8 import SiteWatcher, round_cache
+from trtllm_export.runtime.hf.kernels import SiteWatcher, round_cache
 from trtllm_export.runtime.hf.model import HfModel, explained
 from trtllm_export.runtime.interface import Advance, Probe, lay_out_for_decoding, padded_left
 
@@ -24,8 +24,8 @@ class HfRunner:
         self.watcher = SiteWatcher(Probe()) if model.quantization.quant_algo else None
         for name, values in self._loaded():
             model.install(name, nn.Parameter(values, requires_grad=False))
-            if self.watcher and (scale := model.scales.of_input(name)):
-                self.watcher.watch(values, name, scale)
+            if self.watcher and (rounding := model.scales.of_input(name)):
+                self.watcher.watch(values, name, rounding)
         if model.quantization.kv_cache_quant_algo:
             for block in (block for layer in model.layers for block in layer.children()):
                 round_cache(block, Probe(), model.scales.of_cache(model.names[block]), keep=True)

@@ -4,6 +4,7 @@ Only its own `forward` knows what each layer is passed, and what happens before 
 `forward` again, with all but one piece of the model replaced by stubs, and leaves it once that piece has run.
 """
 
+import re
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from trtllm_export.runtime.deferred import Deferred
 from trtllm_export.runtime.hf.config import context_length
-from trtllm_export.runtime.hf.fp8 import SiteWatcher, round_cache
+from trtllm_export.runtime.hf.kernels import SiteWatcher, round_cache
 from trtllm_export.runtime.hf.model import HfModel, explained
 from trtllm_export.runtime.interface import Probe, RunnableLayer, Sizes
 from trtllm_export.runtime.weights import WeightKey, WeightsByKey, whole_weight
@@ -134,7 +135,8 @@ class HfStack:
         model, watcher = self.model, SiteWatcher(probe)
         for name in self._names_by_layer.get(index, ()):
             site = model.scales.sites.get(name) or self._within_layer(name).removesuffix(".weight")
-            watcher.watch(model.parameters[name], site, model.scales.of_input(name))
+            expert = re.search(r"\.experts\.(\d+)\.", name)  # transformers 4 has a module for each
+            watcher.watch(model.parameters[name], site, model.scales.of_input(name), int(expert[1]) if expert else None)
         with ExitStack() as hooks:
             for path, part in self._blocks(index).items():
                 block = model.module.get_submodule(path)

@@ -100,7 +100,7 @@ class HfTable:
         weights |= {WeightKey(*slot): weight for slot, weight in zip(entry.slots, fused, strict=True)}
         heights = [weight.height for weight in fused]
         ordered = fused[::-1] if "reversed" in entry.layouts else fused
-        if is_transposed(entry):
+        if is_transposed(entry) or (entry.stacked and entry.slots[0].parameter == "bias"):  # each expert has a row
             runs = consecutive([weight.height for weight in ordered])
             if "alternating" in entry.layouts:
                 runs = [range(first, sum(heights), len(fused)) for first in range(len(fused))]

@@ -16,10 +16,11 @@ from trtllm_export.model.flattening import by_layer
 from trtllm_export.model.rope_scaling import ScalingKeys, longrope_attention_factor, read_trtllm_scaling
 from trtllm_export.model.spec import LongRopeScaling, ModelSpec, RopeScaling
 from trtllm_export.model.split_sizes import SplitSizes
+from trtllm_export.quant.declared import Quantization
 from trtllm_export.runtime.reference.config import GraphConfig
-from trtllm_export.sources.trtllm.config import Quantization
 from trtllm_export.storage.documents import typed
 
+STORED_AS_CODES = ("FP8", "NVFP4", "W4A16_AWQ")  # the build rounds the other algorithms' weights itself
 QK_NORM_EPS = 1e-5  # fixed upstream, whatever norm_epsilon says
 
 _CLASSES = {
@@ -83,6 +84,11 @@ class Graph:
     table_per_layer: bool  # of the relative bias
     start_token: int | None
 
+    @property
+    def stored_quantization(self) -> Quantization | None:
+        """If the rank files hold codes and scales."""
+        return self.quantization if self.quantization.quant_algo in STORED_AS_CODES else None
+
     def place(self, layer: int) -> tuple[int, int]:
         """A layer's pipeline stage, and its number there. The first stages take the remainder."""
         share, extra = divmod(self.spec.layers, self.pp)
@@ -101,10 +107,14 @@ def expect(label: object, key: str, found: object, known: Any) -> None:
         raise ExportError(f"{label} cannot be run: {key} is {found}", f"For this model the runtime knows {runs}.")
 
 
-def read_quantization(label: object, quantization: Quantization) -> Quantization:
-    expect(label, "quant_algo", quantization.quant_algo, [None, "FP8", "W8A16", "W4A16"])
+def check_cache_and_head(label: object, quantization: Quantization) -> None:
     expect(label, "kv_cache_quant_algo", quantization.kv_cache_quant_algo, [None, "FP8"])
-    expect(label, "the quantisation of lm_head (see exclude_modules)", quantization.algorithm_of("lm_head"), [None])
+    expect(label, "the quantisation of lm_head (see exclude_modules)", quantization.of("lm_head").quant_algo, [None])
+
+
+def _read_quantization(label: object, quantization: Quantization) -> Quantization:
+    expect(label, "quant_algo", quantization.quant_algo, [None, *STORED_AS_CODES, "W8A16", "W4A16"])
+    check_cache_and_head(label, quantization)
     return quantization
 
 
@@ -156,7 +166,7 @@ class _GraphReader:
             ep=ep,
             embedding_axis=c.embedding_sharding_dim if sharded else None,
             fused_mlp=fused,
-            quantization=read_quantization(self.label, c.quantization),
+            quantization=_read_quantization(self.label, c.quantization),
             table_per_layer=spec.stack == "encoder" or c.use_implicit_relative_attention,
             start_token=c.decoder_start_token_id,
         )

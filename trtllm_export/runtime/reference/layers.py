@@ -27,7 +27,7 @@ def _all_reduce(shares: Iterable[Tensor], bias: Tensor | None) -> Tensor:
 
 
 def _apply(linear: Linear, site: str, values: Tensor, probe: Probe) -> Tensor:
-    return linear(probe.site(site, values, linear.input_scale))
+    return linear(probe.site(site, values, linear.rounding))
 
 
 class ShardedAttention:
@@ -43,7 +43,7 @@ class ShardedAttention:
         self.qkv = stage.linears(f"{name}.qkv", rows, spec.hidden, bias=mixer.qkv_bias)
         self.dense = stage.linears(f"{name}.dense", spec.hidden, self.heads * mixer.head_size)
         self.bias = stage.whole_bias(f"{name}.dense", spec.hidden, mixer.out_bias)
-        self.cache_scales = stage.cache_scales(name)
+        self.cache_roundings = stage.cache_roundings(name)
         self.norms = [stage.norm(f"{name}.{x}_layernorm", mixer.head_size, QK_NORM_EPS) for x in "qk" if mixer.qk_norm]
         self.by_head = bool(self.norms) and self.heads == self.kv_heads  # upstream then reads the rows head by head
 
@@ -75,8 +75,8 @@ class ShardedAttention:
         if self.spec.rope:
             turning = step.rotations[self.spec.rope](turning)
         queries, keys = turning.split_with_sizes(counts, 1)
-        scale = self.cache_scales[rank]
-        keys, values = probe.site("kv", keys, scale), probe.site("kv", values, scale)
+        rounding = self.cache_roundings[rank]
+        keys, values = probe.site("kv", keys, rounding), probe.site("kv", values, rounding)
         if step.caches is not None:
             if cache := step.caches.get((self, rank)):
                 keys, values = cache.extend(keys, values)
@@ -101,7 +101,7 @@ class ShardedAttention:
         return (scores.softmax(-1).to(values.dtype) @ values[:, :, None]).flatten(1, 2)
 
     def weld(self) -> None:
-        if not scaled_alike(self.qkv, self.dense) or len(set(self.cache_scales)) > 1:
+        if not scaled_alike(self.qkv, self.dense) or len(set(self.cache_roundings)) > 1:
             return
         ranks, size = len(self.qkv), self.spec.head_size
         cuts = () if self.by_head else (self.heads * size, (self.heads + self.kv_heads) * size)
@@ -146,7 +146,7 @@ class ShardedMlp:
         return _all_reduce((self._share(rank, hidden, probe) for rank in range(len(self.fc))), self.bias)
 
     def _share(self, rank: int, hidden: Tensor, probe: Probe) -> Tensor:
-        hidden = probe.site("fc", hidden, self.fc[rank].input_scale)
+        hidden = probe.site("fc", hidden, self.fc[rank].rounding)
         inner = self.fc[rank](hidden)
         inner = _swiglu(inner) if self.fused else self.activation(inner)
         return _apply(self.proj[rank], "proj", inner * self.gate[rank](hidden) if self.gate else inner, probe)
@@ -185,13 +185,13 @@ class ShardedExperts(ShardedMlp):
         if self.spec.renormalised:
             weights = weights / weights.sum(-1, keepdim=True)
         weights, total = weights.to(hidden.dtype), torch.zeros_like(tokens)
-        inputs = [probe.site("fc", tokens, share.input_scale) for share in self.fc]
         for expert in chosen.unique().tolist():
             rows, choices = (chosen == expert).nonzero(as_tuple=True)
             local = expert % self.held
             for rank in self.ranks_of(expert):
-                inner = _swiglu(functional.linear(inputs[rank][rows], self.fc[rank].weight[local]))
-                inner = probe.site("proj", inner, self.proj[rank].input_scale)
+                inputs = probe.site("fc", tokens[rows], self.fc[rank].rounding, expert)
+                inner = _swiglu(functional.linear(inputs, self.fc[rank].weight[local]))
+                inner = probe.site("proj", inner, self.proj[rank].rounding, expert)
                 output = functional.linear(inner, self.proj[rank].weight[local])
                 total.index_add_(0, rows, output * weights[rows, choices, None])
         return total.view_as(hidden)

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtllm_export.base.errors import ExportError
+from trtllm_export.quant.names import INPUT_SCALE, PRE_SCALE, beside
+from trtllm_export.quant.schemes import Fp8
 from trtllm_export.runtime.deferred import Deferred
 from trtllm_export.runtime.errors import Unloadable
-from trtllm_export.runtime.reference.graph import Graph
-from trtllm_export.runtime.rounding import round_to_integers, with_fp8_scale
-from trtllm_export.runtime.tensors import FP8, LazyTensor, Tensors, row_blocks
+from trtllm_export.runtime.reference.graph import STORED_AS_CODES, Graph
+from trtllm_export.runtime.rounding import Rounding, as_fused, input_rounding, require_shared_scales, round_to_integers
+from trtllm_export.runtime.tensors import LazyTensor, Tensors, row_blocks
 from trtllm_export.sources.trtllm.config import WEIGHT_BITS
 
 
@@ -21,7 +23,7 @@ from trtllm_export.sources.trtllm.config import WEIGHT_BITS
 class Linear:
     weight: Tensor
     bias: Tensor | None = None
-    input_scale: float | None = None
+    rounding: Rounding | None = None  # of its input
 
     def __call__(self, values: Tensor) -> Tensor:
         return functional.linear(values, self.weight, self.bias)
@@ -35,11 +37,11 @@ def welded(shares: list[Linear], axis: int, cuts: Sequence[int] = ()) -> list[Li
         return torch.cat([piece for alike in pieces for piece in alike], axis)
 
     biases = [share.bias for share in shares if share.bias is not None]
-    return [Linear(join([share.weight for share in shares]), join(biases) if biases else None, shares[0].input_scale)]
+    return [Linear(join([share.weight for share in shares]), join(biases) if biases else None, shares[0].rounding)]
 
 
 def scaled_alike(*linears: list[Linear]) -> bool:
-    return all(len({share.input_scale for share in shares}) == 1 for shares in linears)
+    return all(len({share.rounding for share in shares}) == 1 for shares in linears)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,47 +103,46 @@ class Stage:
 
     def linears(self, name: str, *shape: int, bias: bool = False, fused_with: str | None = None) -> list[Linear]:
         """Each rank's share. The build gives `name` and `fused_with` the larger of their FP8 scales."""
-        algorithm = self.graph.quantization.algorithm_of(self.module_prefix + name)
-        names = [self.prefix + module for module in (name, fused_with) if module]
+        algorithm = self.graph.quantization.of(self.module_prefix + name).quant_algo
+        names = [f"{self.prefix}{module}.weight" for module in (name, fused_with) if module]
         shares = []
         for rank in self.ranks:
-            weight = self._weight(rank, names, shape, algorithm)
-            scales = [f"{module}.activation_scaling_factor" for module in names]
-            shares.append(
-                Linear(
-                    weight,
-                    self.load(rank.require(f"{names[0]}.bias", shape[0])) if bias else None,
-                    rank.largest_scale(scales) if algorithm == "FP8" else None,
-                )
-            )
+            fused = [rank.require(it) for it in names]
+            weight = self._weight(rank, fused, shape, algorithm)
+            own_bias = self.load(rank.require(f"{self.prefix}{name}.bias", shape[0])) if bias else None
+            shares.append(Linear(weight, own_bias, input_rounding(fused)))
         return shares
 
-    def _weight(self, rank: Tensors, names: list[str], shape: tuple[int, ...], algorithm: str | None) -> Tensor:
-        name = f"{names[0]}.weight"
+    def _weight(self, rank: Tensors, fused: list[LazyTensor], shape: tuple[int, ...], algorithm: str | None) -> Tensor:
+        name = fused[0].name
         if algorithm in WEIGHT_BITS and rank.require(name).dtype == torch.int8:
             raise ExportError(
                 f"{rank.label}: {name} is packed for one generation of GPU",
                 "Only an engine can run it. `convert --quantize` writes weight-only checkpoints that run anywhere.",
             )
         stored = rank.require(name, *shape)
-        if (stored.dtype in (FP8, torch.int8)) != (algorithm == "FP8"):
+        if bool(stored.quantized or stored.dtype.itemsize == 1) != (algorithm in STORED_AS_CODES):
+            form = "quantised" if stored.quantized else stored.dtype
             raise Unloadable(
-                f"{rank.label}: {name} is {stored.dtype}, but its quant_algo is {algorithm or 'null'}",
+                f"{rank.label}: {name} is {form}, but its quant_algo is {algorithm or 'null'}",
                 "Convert the model again.",
             )
-        scales = [f"{module}.weights_scaling_factor" for module in names]
-        if algorithm == "FP8" and len(shape) == 3:
-            per_expert = rank.scales(scales[0], shape[0], 1).flatten().tolist()
-            return self.load(*map(with_fp8_scale, stored.unstacked(), per_expert), shape=shape)
-        if algorithm == "FP8":
-            return self.load(with_fp8_scale(stored, rank.largest_scale(scales[:1]), rank.largest_scale(scales)))
+        if quantized := stored.quantized:
+            if quantized.scheme.has_input_scale and not quantized.input_scale:
+                rank.require(beside(name, INPUT_SCALE, "trtllm"))
+            if quantized.scheme.has_pre_scale and not quantized.pre_scale:
+                rank.require(beside(name, PRE_SCALE, "trtllm"))
+            require_shared_scales(fused, rank.label)
+            return self.load(*(stored.unstacked() if len(shape) == 3 else [as_fused(stored, fused)]), shape=shape)
         if algorithm:
             bits, scale_dtype = WEIGHT_BITS[algorithm], getattr(torch, self.graph.dtype)
             return self.load(replace(stored, decode=partial(round_to_integers, bits=bits, scale_dtype=scale_dtype)))
         return self.load(stored)
 
-    def cache_scales(self, attention: str) -> list[float | None]:
+    def cache_roundings(self, attention: str) -> list[Rounding | None]:
         if not self.graph.quantization.kv_cache_quant_algo:
             return [None] * len(self.ranks)
         shared, *separate = (f"{self.prefix}{attention}.{kind}_cache_scaling_factor" for kind in ("kv", "k", "v"))
-        return [rank.largest_scale(separate if separate[0] in rank else [shared]) for rank in self.ranks]
+        return [
+            Rounding(Fp8(), rank.largest_scale(separate if separate[0] in rank else [shared])) for rank in self.ranks
+        ]

@@ -29,6 +29,11 @@ class Codec:
         ids: list[int] = self.backend.encode(text, add_special_tokens=framed).ids
         return ids
 
+    def opening(self, vocab: int) -> list[int]:
+        """The tokens that go before a text, such as BOS, as far as a model of that vocabulary has them."""
+        tokens = map(self.tokenizer.id_of, self.tokenizer.frame.before)
+        return [token for token in tokens if token is not None and token < vocab]
+
     def encode_chat(self, messages: list[dict[str, Any]], awaiting_reply: bool = True) -> list[int]:
         from transformers.utils.chat_template_utils import render_jinja_template  # sandboxed
 

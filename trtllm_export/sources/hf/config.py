@@ -25,7 +25,6 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "per_layer_config": ({}, []),
     "pruned_heads": ({},),
-    "quantization_config": (),
 }
 _WINDOW_KEYS = (
     "sliding_window",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.base.options import PathArg
@@ -10,6 +11,7 @@ from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.model.tables.slots import EMBEDDING, HEAD, entries
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.hf.config import describe_hf
+from trtllm_export.sources.hf.quantization import dequantized, read_quantization
 from trtllm_export.sources.hf.weights import read_hf_weights
 from trtllm_export.sources.source import Contents, Document, Source
 from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
@@ -51,14 +53,17 @@ class HuggingFace(Source):
         return file, document
 
     def read_contents(self, fields: Fields, document: Document, tables: Sequence[Architecture]) -> Contents:
-        if self.folder.file("hf_quant_config.json"):
-            raise ExportError(f"{self} is quantised", "Convert the 16-bit model that it was made from.")
+        quantization = read_quantization(self.folder, fields.get("quantization_config", Any, None))
         refuse_adapter_beside(self.folder)
         stated_file = fields.get("transformers_weights", str, None)
         description = describe_hf(fields, tables)
         weights = self.read_weights(stated_file)
         assert description.architecture is not None
-        tensors = _under_table_names(weights.tensors, description.architecture, description.specs[""])
+        stored = weights.tensors
+        if quantization.quant_algo:
+            stored, weights.quantization = dequantized(weights, quantization), str(quantization)
+            description.notes.append(f"It is quantised ({quantization}). An export has what is left of its weights.")
+        tensors = _under_table_names(stored, description.architecture, description.specs[""])
         return Contents(description, weights, tensors, "hf")
 
     def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:

@@ -1,11 +1,11 @@
 """The fields of TensorRT-LLM's config.json that decide how an engine is built and run."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import Struct, field
 
 from trtllm_export.model.spec import Count, Size
+from trtllm_export.quant.declared import Quantization
 
 STACKS = ("encoder", "decoder")  # T5's two folders, in checkpoints and engines alike
 WEIGHT_BITS = {"W8A16": 8, "W4A16": 4}  # of the weight-only algorithms
@@ -17,21 +17,6 @@ class Mapping(Struct):
     world_size: Size = 1
     moe_tp_size: int = -1
     moe_ep_size: int = -1
-
-
-class Quantization(Struct, frozen=True):
-    quant_algo: str | None = None
-    kv_cache_quant_algo: str | None = None
-    exclude_modules: list[str] | None = None
-
-    def __str__(self) -> str:
-        cache = self.kv_cache_quant_algo and f"{self.kv_cache_quant_algo} KV cache"
-        return " with ".join(filter(None, [self.quant_algo, cache]))
-
-    def algorithm_of(self, module: str) -> str | None:
-        patterns = ["lm_head"] if self.exclude_modules is None else self.exclude_modules
-        excluded = any(fnmatchcase(module, name) or fnmatchcase(module, f"{name}.*") for name in patterns)
-        return None if excluded else self.quant_algo
 
 
 class RuntimeDefaults(Struct):

@@ -19,8 +19,12 @@ def _load(folder, windows=None):
     engine = json.loads((folder / "config.json").read_text())
     check_windows(windows, engine)
     config = {**engine["pretrained_config"], "max_attention_window": windows}
-    files = [file_tensors(folder, f"rank{rank}.engine") for rank in range(config["mapping"]["world_size"])]
-    return engine["build_config"], ReferenceStack(read_graph(config, folder), files, torch.device("cpu"))
+    graph = read_graph(config, folder)
+    files = [
+        file_tensors(folder, f"rank{rank}.engine", rank, graph.stored_quantization)
+        for rank in range(graph.tp * graph.pp)
+    ]
+    return engine["build_config"], ReferenceStack(graph, files, torch.device("cpu"))
 
 
 class ModelRunnerCpp:

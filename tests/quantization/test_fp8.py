@@ -113,10 +113,9 @@ def test_the_kv_cache_alone(tmp_path):
     assert rank(out)["transformer.layers.3.attention.qkv.weight"].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize(("mode", "algorithm"), [("int8", "W8A16"), ("int4", "W4A16")])
-def test_weight_only_files_stay_16_bit(mode, algorithm, tmp_path):
-    conversion = convert(LLAMA_NEMO1, tmp_path / "out", quantize=mode)
-    assert config_of(conversion.out)["quantization"]["quant_algo"] == algorithm
+def test_int8_files_stay_16_bit(tmp_path):
+    conversion = convert(LLAMA_NEMO1, tmp_path / "out", quantize="int8")
+    assert config_of(conversion.out)["quantization"]["quant_algo"] == "W8A16"
     assert any("stay 16-bit" in note for note in conversion.notes)
     torch.testing.assert_close(rank(conversion.out), rank(convert(LLAMA_NEMO1, tmp_path / "plain").out), rtol=0, atol=0)
 
@@ -125,7 +124,7 @@ def test_weight_only_files_stay_16_bit(mode, algorithm, tmp_path):
     ("source", "options", "word"),
     [
         (LLAMA_NEMO1, "--quantize int8 --tp 2", "multiple of 128"),
-        (LLAMA_NEMO1, "--quantize int4 --format hf", "--format trtllm"),
+        (LLAMA_NEMO1, "--quantize int8 --format hf", "--format trtllm"),
         (LLAMA_NEMO1, "--kv-cache fp8 --format hf", "Add --quantize fp8"),
         (LLAMA_NEMO1, "--quantize fp8 --format nemo", "--format trtllm"),
         (LLAMA_NEMO1, "--quantize fp8 --dtype float32", "16 bits"),

@@ -1,0 +1,1 @@
+"""The number formats of quantised checkpoints, in NumPy. Knows no model and no file."""
