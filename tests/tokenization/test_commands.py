@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 from tests.support import LLAMA_NEMO2
 from tests.tokenization.hf_folders import END, byte_level, cases, export, llama, qwen, save_case
-from tests.tokenization.makers import source_in, write
+from tests.tokenization.makers import source_in, vocab_and_merges, write
 from trtllm_export import ExportError, convert, verify
 from trtllm_export.deploy.tokenizer_files import checkpoint_tokenizer
 from trtllm_export.runtime.text.codec import Codec, TextStream
@@ -158,3 +158,16 @@ def test_stray_bytes_lose_no_text_from_a_stream(tmp_path):
         assert all(streamed.count(word) == codec.decode(ids).count(word) for word in ("the", "river"))
 
     stream()
+
+
+def test_special_tokens_that_only_an_unknown_class_knows_are_not_dropped(tmp_path):
+    folder = write(tmp_path, byte_level() | {"tokenizer_config.json": {"tokenizer_class": "BloomTokenizer"}})
+    with pytest.raises(ExportError, match="BloomTokenizer"):
+        open_tokenizer(folder)
+    edit(folder / "tokenizer_config.json", eos_token=END)
+    assert open_tokenizer(folder).roles["eos_token"] == END
+    merges = vocab_and_merges(END) | {
+        "tokenizer_config.json": {"tokenizer_class": "RobertaTokenizer", "eos_token": END}
+    }
+    with pytest.raises(ExportError, match="RobertaTokenizer"):
+        open_tokenizer(write(tmp_path / "merges", merges))

@@ -52,18 +52,18 @@ _BY_NAME = {
 }
 _BY_MODEL_TYPE = {
     **dict.fromkeys(("gpt2", "gpt_bigcode", "starcoder2", "granite", "gptj", "phi"), GPT2),
-    **dict.fromkeys(("gpt_neox", "stablelm", "olmo", "olmo2"), GPT_NEOX),
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), QWEN2),
+    **dict.fromkeys(("gpt_neox", "stablelm", "olmo", "olmo2", "olmoe"), GPT_NEOX),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), QWEN2),
     **dict.fromkeys(("llama", "mistral", "ministral", "mixtral", "phi3"), LLAMA),
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), GEMMA),
     **dict.fromkeys(("t5", "mt5"), T5),
     "bert": BERT,
 }
-_UNKNOWN = TokenizerClass()  # such as remote code, of which only the files can be known
+UNKNOWN = TokenizerClass()  # such as remote code, of which only the files can be known
 
 
 def find_class(name: str, model_type: str) -> TokenizerClass:
     """As AutoTokenizer chooses: the model type decides only if no class is named."""
     if name:
-        return _BY_NAME.get(name.removesuffix("Fast"), _UNKNOWN)
+        return _BY_NAME.get(name.removesuffix("Fast"), UNKNOWN)
     return _BY_MODEL_TYPE.get(model_type, GENERIC)

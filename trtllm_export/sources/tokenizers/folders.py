@@ -9,7 +9,7 @@ import msgspec
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.sources import hub
 from trtllm_export.sources.tokenizers.byte_level import MergesVocabulary, TekkenVocabulary, read_token_ids
-from trtllm_export.sources.tokenizers.classes import GENERIC
+from trtllm_export.sources.tokenizers.classes import GENERIC, UNKNOWN
 from trtllm_export.sources.tokenizers.generation import read_generation
 from trtllm_export.sources.tokenizers.hf_config import TokenizerConfig
 from trtllm_export.sources.tokenizers.hf_settings import apply_settings
@@ -80,6 +80,12 @@ def read_folder(folder: Folder, names: tuple[str, ...] = VOCABULARY_FILES) -> To
     else:
         tokenizer = bare_tokenizer(vocabulary)
     apply_settings(tokenizer, config)
+    if tokenizer_class is UNKNOWN and "eos_token" not in (*tokenizer.roles, *config.values):
+        cause = f"Only its class, {config.class_name}, knows its special tokens. State them in tokenizer_config.json."
+        raise NoTokenizer.because(folder, cause)
+    if tokenizer_class is UNKNOWN and isinstance(vocabulary, MergesVocabulary) and "qwen" not in config.family.lower():
+        cause = f"Only its class, {config.class_name}, knows how it splits text. Save it with a tokenizer.json."
+        raise NoTokenizer.because(folder, cause)
     if isinstance(folder, DiskFolder) and name == next(filter(folder.file, VOCABULARY_FILES)):
         tokenizer.folder = folder.path
     tokenizer.has_own_class = tokenizer_class is not GENERIC or name != "tokenizer.json"
