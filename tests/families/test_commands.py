@@ -82,6 +82,14 @@ def test_generate_continues_prompts_of_two_lengths_as_transformers_does(name, tm
         assert completion.token_ids == best[len(prompt.ids) - 1 : -1].tolist() != []
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("width", [20, 32])
+def test_generate_runs_experts_of_any_width_without_warnings(width, tmp_path):
+    source = make_twin("qwen3_next", moe_intermediate_size=width).as_hf(tmp_path / "twin")
+    options = {"max_new_tokens": 3, "greedy": True, "no_tokenizer": True, "dtype": "bfloat16"}
+    assert len(generate(source, Prompt(ids=[5, 9]), **options).completions[0].token_ids) == 3
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "installed", "needed"),
     [("nemotron_h", {}, "5.10.0", "5.23"), ("gpt_oss", {"swiglu_limit": 3.0}, "5.10.0", "5.23")],

@@ -182,6 +182,12 @@ def test_a_users_class_name_decides_nothing(name, tmp_path):
     assert inspect(renamed).model_type == name
 
 
+def test_a_nested_fields_path_is_answered_with_its_plain_name(tmp_path):
+    source = twin_of("olmoe").as_megatron(tmp_path / "source", "bridge-0.8")
+    options = (*AS_HF, "--set", "transformer.moe_router_topk=1")
+    assert_refused(source, tmp_path / "out", "Did you mean moe_router_topk", options=options)
+
+
 def test_yarn_that_bridge_lost_is_given_with_set(tmp_path):
     twin = twin_of("gpt_oss")
     source = twin.as_megatron(tmp_path / "source", without=YARN)

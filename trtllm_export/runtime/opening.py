@@ -145,8 +145,13 @@ class TransformersBackend:
         floats = [it for it in self.tensors.by_name.values() if it.dtype.is_floating_point and it.dtype.itemsize > 1]
         stored = max(floats, key=lambda tensor: len(tensor.rows)).dtype if floats else torch.float32
         capped = bool(getattr(self.config, "attn_logit_softcapping", None))  # the faster kinds leave the cap out
-        quantised = bool(self.quantization.quant_algo)
-        return HfRunner(self._model(device, getattr(torch, dtype) if dtype else stored, quantised, capped))
+        plain_experts = bool(self.quantization.quant_algo) or not self._experts_are_aligned()
+        return HfRunner(self._model(device, getattr(torch, dtype) if dtype else stored, plain_experts, capped))
+
+    def _experts_are_aligned(self) -> bool:
+        """torch's grouped product takes only rows that are a multiple of 16 bytes long."""
+        experts = (it for name, it in self.tensors.by_name.items() if ".experts." in name and "bias" not in name)
+        return not any(size % 8 for tensor in experts for size in tensor.shape[-2:])
 
 
 @dataclass

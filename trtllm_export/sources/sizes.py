@@ -88,6 +88,6 @@ def doubt_about_window_order(
     return ExportError(
         f"{trained.source} does not say which of its layers are windowed",
         f"It is a Gemma 2 that was trained on sequences of {length:,} tokens, beyond its window of {window:,}. "
-        "NeMo windows the odd layers, and Google's model the even ones.",
+        "NeMo windows the odd layers. Google's model windows the even ones, as Megatron-Bridge does from 0.6.",
         f"Pass --set {field}={odd} for the order that NeMo trained it with, or --set {field}={even} for Google's.",
     )

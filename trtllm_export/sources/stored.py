@@ -45,7 +45,7 @@ def read_stored(source: Source, overrides: Mapping[str, Any], tables: Sequence[A
     contents.weights.files.append(file)
     for name in overrides:
         if (field := name.partition(".")[0]) not in original and field not in fields.asked:
-            similar = get_close_matches(field, [*original, *fields.asked], 3)
+            similar = get_close_matches(name.rpartition(".")[2], [*original, *fields.asked], 3)
             advice = f"Did you mean {listing(dict.fromkeys(similar))}?" if similar else "Use the source's own names."
             raise ExportError(f"--set {name} would have no effect on {file}", f"There is no such field. {advice}")
     return Stored(source, document, config, contents)

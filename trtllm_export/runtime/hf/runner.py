@@ -68,7 +68,8 @@ class HfRunner:
             given = {name: value for name, value in optional.items() if name in self.arguments}
             with explained(self.model.label), self.watcher or nullcontext():
                 output = self.model.module(input_ids=ids[:, first:], use_cache=True, **given, **cache)
-            cache.update({name: output[name] for name in _CACHE_NAMES if name in output})
+            if name := next((name for name in _CACHE_NAMES if name in output), None):  # the others are older names
+                cache[name] = output[name]
             logits: Tensor = output.logits[:, -1].float()
             return logits
 
