@@ -45,9 +45,9 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
         raise ExportError(f"--keep leaves nothing of {model} to quantise", "Give it a narrower pattern.")
     if cause := linears.problem(mode):
         others = [f"--quantize {other}" for other in _SCHEMES if other and not linears.problem(other)]
-        advice = f"With these options, {listing(others)} would work." if others else ""
-        smaller = "So may a smaller --tp." if split.tp > 1 and others else ""
-        raise ExportError(f"{model} cannot be exported with {option}", cause, *filter(None, [advice, smaller]))
+        advice = f"With these options, {listing(others)} would work." if others else "Export it in 16 bits."
+        smaller = " Or try a smaller --tp." if split.tp > 1 else ""
+        raise ExportError(f"{model} cannot be exported with {option}", cause, advice + smaller)
     scheme = next(scheme for scheme in _SCHEMES[mode] if not scheme or not linears.size_problem(scheme))
     compensated = (options.get("method") or ("gptq" if mode in _FOUR_BITS else "round")) == "gptq"
     sites, kv_cache = [site for site in linears.sites if mode and _takes(scheme, site)], bool(options.get("kv_cache"))
