@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: demo s3 test test-gpu test-old lint bench
 
-demo: .venv/ready
+demo: .venv/demo-ready
 	bash examples/demo.sh
 
 # The S3 server that the tests of object stores start, and the copier that a benchmark runs beside.
@@ -37,7 +37,14 @@ lint: .venv/ready
 bench: .venv/ready
 	.venv/bin/python -m benchmarks $(ARGS)
 
-.venv/ready: pyproject.toml
+.venv/demo-ready: pyproject.toml
+	@echo "Installing trtllm-export, torch and transformers into .venv. This happens once; torch is most of it."
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q -e '.[dev]'
+	.venv/bin/pip install -e '.[demo]'
 	touch $@
+
+.venv/ready: pyproject.toml
+	@echo "Installing trtllm-export, all its extras and the development tools into .venv. This happens once."
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -e '.[dev]'
+	touch $@ .venv/demo-ready

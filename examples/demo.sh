@@ -13,6 +13,7 @@ run() {
     trtllm-export "$@"
 }
 
+run doctor
 run inspect $sample
 run convert $sample -o $out/sample --tp 2 --overwrite
 run verify $out/sample --against $sample
@@ -20,7 +21,7 @@ run verify $out/sample --against $sample
 echo
 echo "Fetching $trained (270 MB)."
 if trtllm-export inspect $trained > /dev/null; then
-    run convert $trained --format nemo -o $out/smollm2.nemo --overwrite
+    run convert $trained -o $out/smollm2.nemo --overwrite
     run convert $out/smollm2.nemo -o $out/smollm2 --tp 3 --pp 2 --overwrite
     run verify $out/smollm2 --against $trained
     run generate $out/smollm2 --chat --greedy --max-new-tokens 40 "What is the capital of France?"

@@ -40,7 +40,20 @@ def test_the_references_figures_follow_from_its_times(machine, converted, monkey
     (point,) = bench(converted("llama"), **SMALL).points
     assert (point.first_token.median_ms, point.tokens_per_second) == pytest.approx((100, 2 * 4 / 0.2))
     assert (point.per_token.median_ms, point.per_token.p99_ms) == pytest.approx((10, 80))
-    assert point.peak_memory > 10e6
+
+
+def test_no_memory_is_carried_into_the_next_figure(machine, converted, command, monkeypatch):
+    sizes = iter([200 << 20] * 5 + [40 << 20] * 15)  # a point is a warm-up and four batches
+
+    def token_times(self, prompts, count):
+        torch.ones(next(sizes), dtype=torch.uint8)
+        return [0.1, 0.2, 0.3, 0.4][:count]
+
+    monkeypatch.setattr(Timer, "token_times", token_times)
+    result = command("bench", converted("llama"), converted("tp2"), *SMALL_FLAGS, "--json")
+    first, *later = (point["peak_memory"] for run in json.loads(result.stdout)["runs"] for point in run["points"])
+    assert first > 190 << 20
+    assert len(later) == 3 and all(30 << 20 < peak < 100 << 20 for peak in later)
 
 
 def test_gpu_memory_is_the_largest_gain(machine):

@@ -46,7 +46,7 @@ def test_refusals(machine, engine, converted, tmp_path):
         (folder, {}, "--tokenizer"),
         (folder, {"tp": 2}, "built for TP 1"),
         (folder, {"host": ""}, "--host is empty"),
-        (tmp_path, {}, f"Pass {folder}"),
+        (tmp_path, {}, "--tokenizer"),  # stands for the engine in it
         (converted("llama"), {}, "neither an engine nor"),
         (engine("t5", "t5"), {}, "Use `triton`"),
     ):

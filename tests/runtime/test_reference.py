@@ -156,6 +156,7 @@ def test_an_embedding_may_be_split_by_columns(foreign, exported):
 
 def test_the_timer_gives_one_time_for_each_step(exported):
     timer = Timer(exported("llama"), "cpu")
+    timer.load()
     config = json.loads((exported("llama") / "config.json").read_text())
     assert (timer.vocab, timer.context) == (config["vocab_size"], config["max_position_embeddings"])
     times = timer.token_times([[5, 6, 7], [8, 9, 10]], 4)

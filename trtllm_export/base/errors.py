@@ -26,9 +26,11 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        from trtllm_export.base.extras import install_command  # importlib.metadata would slow every start
+
         raise ExportError(
             f"{purpose} needs {error.name}, which is not installed",
-            f"In your clone of trtllm-export, run: pip install '.[{extra}]'",
+            f"It is in the {extra} extra. Run: {install_command(extra)}",
         ) from error
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import PurePath
 from typing import Any, Literal, TypedDict
 
 from trtllm_export.base.arguments import normalised
@@ -12,6 +13,8 @@ Format = Literal["trtllm", "hf", "nemo"]
 DtypeName = Literal["bfloat16", "float16", "float32"]
 QuantizeMode = Literal["fp8", "fp8-block", "nvfp4", "int8", "int4"]
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
+_FILE_SUFFIXES = {".bin", ".ckpt", ".engine", ".gguf", ".gz", ".onnx", ".plan", ".pt", ".pth", ".qnemo"}
+_FILE_SUFFIXES |= {".safetensors", ".tar", ".tgz", ".zip"}
 
 
 class SourceOptions(TypedDict, total=False):
@@ -56,6 +59,17 @@ def check_options(options: Any, kind: Any) -> None:
         options[name] = normalised(name, value)
     if options.get("tokenizer") and options.get("no_tokenizer"):
         raise ExportError("--tokenizer and --no-tokenizer contradict each other", "Pass one of them.")
+
+
+def format_of(out: PathArg) -> Format:
+    """What to write when no format is given."""
+    suffix = PurePath(out).suffix.lower()
+    if suffix in _FILE_SUFFIXES:
+        raise ExportError(
+            f"{out} is named like a {suffix} file, and an export is a folder or a .nemo file",
+            "Choose another -o, or pass --format for a folder of that name.",
+        )
+    return "nemo" if suffix == ".nemo" else "trtllm"
 
 
 def select(options: Mapping[str, Any], kind: Any) -> Any:

@@ -18,6 +18,7 @@ from trtllm_export.base.version import __version__
 
 # Each lives in the module of its name, and is imported only when it runs.
 COMMANDS = ["inspect", "convert", "verify", "generate", "build", "export", "serve", "triton", "bench"]
+COMMANDS += ["doctor", "completion"]
 
 
 class _Commands(click.Group):
@@ -28,6 +29,10 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = copy(import_module(f"{__name__}.{cmd_name}").command)
+        if ctx.resilient_parsing:  # the shell is asking
+            from trtllm_export.cli.completion import completing_paths
+
+            command.params = list(map(completing_paths, command.params))
         assert command.callback
         command.callback = _explaining_system_errors(normalises_arguments(command.callback))
         return command
@@ -68,7 +73,10 @@ def _paths(arguments: dict[str, Any]) -> list[str]:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__)
 def cli() -> None:
-    """Turn NeMo checkpoints into TensorRT-LLM checkpoints, engines and Hugging Face folders."""
+    """Turn NeMo, Megatron and Hugging Face checkpoints into engines or folders that TensorRT-LLM serves.
+
+    Start with `doctor` and `inspect MODEL`. `export MODEL -o out` and `serve out` are the whole way to a server.
+    """
 
 
 def main() -> None:

@@ -89,7 +89,9 @@ source_options = option_group(
 )
 
 format_option = click.option(
-    "--format", type=Spelled("format"), default="trtllm", show_default=True, help="What to write."
+    "--format",
+    type=Spelled("format"),
+    help="trtllm for an engine of TensorRT-LLM 1.2, hf for 1.3.  [default: trtllm, or nemo if OUT ends in .nemo]",
 )
 
 # These, with format_option, arrive as the keyword arguments of options.TargetOptions.

@@ -14,13 +14,14 @@ from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
 from trtllm_export.deploy.bench.meters import Meter, ReferenceMeter, Request, UpstreamMeter
 from trtllm_export.deploy.bench.results import BenchRun, Point
-from trtllm_export.deploy.serving.deployment import is_hub_folder, open_deployment
+from trtllm_export.deploy.serving.deployment import deployable_in, is_hub_folder, open_deployment
 from trtllm_export.deploy.upstream.process import Status, quiet
 from trtllm_export.deploy.upstream.toolchain import locate
 from trtllm_export.runtime.engines.folder import is_engine
 from trtllm_export.runtime.text.codec import Codec
 from trtllm_export.runtime.text.prompts import Prompt, read_prompts
 from trtllm_export.sources.checkpoint import open_checkpoint
+from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
 from trtllm_export.sources.trtllm.checkpoint import open_trtllm_checkpoint
 
@@ -62,6 +63,8 @@ def bench(
         )
     if min(output_lengths or [2]) < 2:
         raise ExportError("--output-lengths must be 2 or more", "The time per token starts at the second one.")
+    label = label or str(model)
+    model = checkpoint_in(model) if reference else deployable_in(model)
     if reference and is_engine(model):
         raise ExportError(f"{model} is an engine, which the reference runtime cannot run", "Pass its checkpoint.")
     lines = read_prompts(prompts) if prompts else None
@@ -89,7 +92,7 @@ def bench(
             status(f"{model}: {number} of {len(sweep)}: batch {batch}, {lengths[0]} tokens in, {lengths[1]} out")
             timing = meter.measure(workload, batch)
             points.append(Point(batch, *lengths, len(workload), **timing._asdict()))
-    return BenchRun(label or str(model), meter.runtime, meter.hardware, points)
+    return BenchRun(label, meter.runtime, meter.hardware, points)
 
 
 def _batch_sizes(meter: Meter, given: Sequence[int] | None) -> Sequence[int]:

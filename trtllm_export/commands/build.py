@@ -24,6 +24,7 @@ from trtllm_export.output.manifest import check_files, read_manifest
 from trtllm_export.output.places import local_output
 from trtllm_export.output.records import is_cut
 from trtllm_export.output.staging import Staging
+from trtllm_export.output.steps import export_digest
 from trtllm_export.runtime.engines.folder import (
     ENGINE_OF_OURS,
     LOG,
@@ -33,6 +34,7 @@ from trtllm_export.runtime.engines.folder import (
     open_engine,
     read_record,
 )
+from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.safetensors import read_safetensors
@@ -69,7 +71,7 @@ def build(
     """`tp` and `pp` only confirm the checkpoint's split. A dry run needs neither TensorRT-LLM nor a GPU."""
     check_options(options, BuildOptions)
     check_options({"tokenizer": tokenizer, "no_tokenizer": no_tokenizer}, SourceOptions)
-    out = local_output(out)
+    checkpoint, out = checkpoint_in(checkpoint), local_output(out)
     with Versions().watching() as inputs:
         source = require_checkpoint(checkpoint)
         source.check_split(tp, pp)
@@ -134,6 +136,7 @@ def run_build(
         compute_capability=builder.gpus[0].compute_capability,
         image=recipe.image,
         checkpoint=str(Path(checkpoint.path).resolve()),
+        checkpoint_digest=export_digest(checkpoint.path),
         flags=recipe.flags,
         max_attention_window=checkpoint.model.windows,
         fingerprint=fingerprint,

@@ -19,6 +19,7 @@ from trtllm_export.base.options import (
     SourceOptions,
     TargetOptions,
     check_options,
+    format_of,
     select,
 )
 from trtllm_export.output.manifest import MANIFEST_NAME, Manifest, describe_export, encode_manifest, inventory_of_export
@@ -30,6 +31,7 @@ from trtllm_export.output.resume import ExportJob
 from trtllm_export.output.staging import Staging
 from trtllm_export.output.uploads import UploadJob
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
+from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.tokenizers import nemo1_section
 from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.places import Place, as_place, contains
@@ -85,7 +87,8 @@ def convert(
 
     With `dry_run`, everything that needs no weight is checked and planned, and nothing is written.
     """
-    converter = Converter(source, out, overwrite, options)
+    options["format"] = options.get("format") or format_of(out)
+    converter = Converter(checkpoint_in(source), out, overwrite, options)
     converter.check_destination(dry_run)
     return converter.conversion if dry_run else converter.write(progress, calibration_progress)
 

@@ -16,6 +16,7 @@ from trtllm_export.base.options import (
     SourceOptions,
     TargetOptions,
     check_options,
+    format_of,
     select,
 )
 from trtllm_export.commands.build import TIMING_CACHE, check_outside, require_checkpoint, run_build
@@ -32,6 +33,7 @@ from trtllm_export.output.staging import Staging
 from trtllm_export.output.steps import Steps, export_digest, folder_digest, read_steps, write_steps
 from trtllm_export.runtime.engines.folder import ENGINE_OF_OURS, LOG, RECORD, EngineRecord, read_record
 from trtllm_export.runtime.text.prompts import read_texts
+from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.locate import locate
 from trtllm_export.sources.trtllm.checkpoint import Component, TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.sources.trtllm.config import ModelConfig
@@ -93,9 +95,9 @@ def export(
     A dry run writes nothing, reads no weight, and needs neither TensorRT-LLM nor a GPU.
     """
     check_options(options, ExportOptions)
-    out = output_place(out)
-    if options.get("format") == "nemo":
-        raise ExportError("export cannot write --format nemo", "Use `convert` for that.")
+    source, out = checkpoint_in(source), output_place(out)
+    if (options.get("format") or format_of(out)) == "nemo":
+        raise ExportError("export cannot write --format nemo", "Use `convert` for a .nemo file.")
     with Versions().watching() as versions:
         ready = open_trtllm_checkpoint(source)
     if ready:

@@ -6,15 +6,18 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from trtllm_export.base import limits
 from trtllm_export.base.arguments import normalised
 from trtllm_export.base.errors import ExportError, listing, needs_extra
 from trtllm_export.base.options import DtypeName, PathArg, SourceOptions, check_options
+from trtllm_export.deploy.serving.deployment import deployable_in
 from trtllm_export.generation.results import Completion, Generation
 from trtllm_export.generation.sampling import Sampling, check_settings, not_applied
-from trtllm_export.runtime.text.prompts import Prompt
+from trtllm_export.runtime.text.prompts import PromptLike, given_prompts
+from trtllm_export.sources.export_folder import checkpoint_in
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 
 def generate(
     model: PathArg,
-    prompts: str | Prompt | Sequence[str | Prompt],
+    prompts: PromptLike | Sequence[PromptLike],
     *,
     max_new_tokens: int | None = None,
     greedy: bool = False,
@@ -43,6 +46,7 @@ def generate(
 ) -> Generation:
     """Continue each prompt. Settings that are left unset come from the model's generation config.
 
+    A prompt is a text, a list of chat messages, a Prompt, or a dictionary such as a line of `--input`.
     `on_text` gets a prompt's index and each piece of its text as it appears. `on_completion` is called in the
     prompts' order. The nth prompt is sampled with `seed + n`.
     """
@@ -62,13 +66,8 @@ def generate(
     if "" in stops:
         raise ExportError("a stop word cannot be empty")
     limits.check_limit("a stop word", max(map(len, stops), default=0), limits.STOP_CHARACTERS, "characters")
-    listed = [prompts] if isinstance(prompts, str | Prompt) else prompts
-    requests = [
-        Prompt(prompt, origin=f"prompt {number}" if len(listed) > 1 else "the prompt")
-        if isinstance(prompt, str)
-        else prompt
-        for number, prompt in enumerate(listed, 1)
-    ]
+    requests = given_prompts(prompts)
+    model = deployable_in(model) if find_spec("tensorrt_llm") else checkpoint_in(model)
     with needs_extra("runtime", "generate"):
         import transformers  # noqa: F401
 

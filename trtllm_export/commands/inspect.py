@@ -20,6 +20,7 @@ from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.matching import TARGETS, require_expressible
 from trtllm_export.model.tables.slots import Slot
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
+from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
 from trtllm_export.targets.nemo import require_nemo_form
 from trtllm_export.targets.splitting import Split
@@ -62,6 +63,7 @@ class Inspection:
 
 @normalises_arguments
 def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
+    source = checkpoint_in(source)
     if converted := open_trtllm_checkpoint(source):
         return _inspect_converted(converted)
     checkpoint = open_checkpoint(source, **options)

@@ -69,6 +69,7 @@ class TensorRTLLM:
         result = export(
             nemo_checkpoint_path,
             self.model_dir,
+            format="trtllm",
             overwrite=delete_existing_files,
             engine_folder=ENGINE_FOLDER,
             adapters=adapters,
@@ -93,6 +94,7 @@ class TensorRTLLM:
                 raise refusal(name, value, "It is an option of an engine, and this builds none. Use export.")
         options = translate(arguments)
         del options["flags"]
+        options["format"] = "trtllm"  # whatever model_dir is named
         for note in convert(nemo_checkpoint_path, self.model_dir, overwrite=delete_existing_files, **options).notes:
             _log.warning(note)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
-from trtllm_export.deploy.serving.deployment import open_deployment
+from trtllm_export.deploy.serving.deployment import deployable_in, open_deployment
 from trtllm_export.deploy.serving.llm_options import LlmOptions
 from trtllm_export.deploy.upstream import process
 from trtllm_export.deploy.upstream.process import Status, quiet
@@ -29,7 +29,7 @@ def serve(
     status: Status = quiet,
 ) -> None:
     """Serve an engine or a Hugging Face folder until the server stops. `flags` go to trtllm-serve."""
-    deployment = open_deployment(model, tp, pp, tokenizer)
+    deployment = open_deployment(deployable_in(model), tp, pp, tokenizer)
     engine = deployment.engine
     if engine and engine.encoder_limits:
         raise ExportError(f"{model} is an encoder-decoder engine", "trtllm-serve cannot run one. Use `triton`.")

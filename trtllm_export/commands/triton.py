@@ -13,7 +13,7 @@ from trtllm_export.base import limits
 from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
-from trtllm_export.deploy.serving.deployment import Deployment, open_deployment
+from trtllm_export.deploy.serving.deployment import Deployment, deployable_in, open_deployment
 from trtllm_export.deploy.serving.llm_options import LlmOptions
 from trtllm_export.deploy.serving.pytorch_folder import Cap
 from trtllm_export.deploy.tokenizer_files import write_files
@@ -64,7 +64,7 @@ def triton(
     if release is not None and not re.fullmatch(r"\d+\.\d+\S*", release):
         raise ExportError(f"--release is {release!r}", "Expected a version of TensorRT-LLM, such as 1.2.1.")
     out = local_output(out)
-    deployment = open_deployment(model, tp, pp, tokenizer)
+    deployment = open_deployment(deployable_in(model), tp, pp, tokenizer)
     engine = deployment.engine
     source = _find_templates(templates, "inflight_batcher_llm" if engine else "llmapi")
     if engine and release:

@@ -16,6 +16,7 @@ from trtllm_export.output.manifest import Manifest, check_files, read_manifest
 from trtllm_export.runtime.engines.folder import is_engine, read_record
 from trtllm_export.runtime.errors import Unloadable
 from trtllm_export.runtime.text.prompts import read_texts, shipped_texts
+from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.quantized import WronglyQuantized
 from trtllm_export.storage.versions import Versions
 from trtllm_export.verification.results import Verification as Verification
@@ -48,6 +49,7 @@ def verify(
     check_options(options, SourceOptions)
     if tokens is not None and not 2 <= tokens <= MOST_TOKENS:
         raise ExportError(f"tokens cannot be {tokens}", f"It must lie between 2 and {MOST_TOKENS:,}.")
+    model, against = checkpoint_in(model), checkpoint_in(against)
     if is_engine(against):
         raise ExportError(f"{against} is an engine", "Pass it as MODEL, and its checkpoint or source as --against.")
     texts = shipped_texts("evaluation") if text is None else read_texts(text)

@@ -89,7 +89,7 @@ class Decoder(ABC):
         if prompt.ids is not None:
             return prompt.ids
         codec, text = self._require_codec(), prompt.text or ""
-        for part in (prompt, Prompt(system, origin="the system message")):
+        for part in (prompt, Prompt(system or "", origin="the system message")):
             if re.search("[\ud800-\udfff]", part.content):
                 raise ExportError(f"{part.origin} is not UTF-8 text")
             part.check_length(codec.encode, self.longest_prompt)

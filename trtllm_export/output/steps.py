@@ -9,11 +9,11 @@ from trtllm_export.base.errors import ExportError
 from trtllm_export.output.manifest import MANIFEST_NAME, inventory_of_export
 from trtllm_export.output.places import write_whole
 from trtllm_export.output.records import fingerprint, is_cut, records_of, walk
+from trtllm_export.sources.export_folder import STEPS_NAME
 from trtllm_export.storage.documents import json_bytes, read_json, typed
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.places import Place, entry_at, inside
 
-STEPS_NAME = "steps.json"
 _LOG = re.compile(r"\.(log|out|err)$|\.tfevents\.")  # which may grow while a model lies finished beside it
 
 

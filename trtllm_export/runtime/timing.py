@@ -12,9 +12,13 @@ class Timer:
             from trtllm_export.runtime.opening import open_model
             from trtllm_export.runtime.tensors import find_device
 
-        backend = open_model(model, {}, dtype).backend
-        self.vocab, self.context, _ = backend.sizes()
-        self._runner = backend.runner(find_device(device), dtype)
+        self._backend = open_model(model, {}, dtype).backend
+        self._device, self._dtype = find_device(device), dtype
+        self.vocab, self.context, _ = self._backend.sizes()
+
+    def load(self) -> None:
+        """Apart from opening, so that the memory of the weights can be told from that of the imports."""
+        self._runner = self._backend.runner(self._device, self._dtype)
 
     def token_times(self, prompt_ids: list[list[int]], new_tokens: int) -> list[float]:
         """Seconds from the start until each step's greedy tokens, for the prompts as one batch. Nothing ends early."""

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import resource
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
+from trtllm_export.deploy.bench.memory import CudaGauge, Gauge, HostGauge
 from trtllm_export.deploy.bench.results import Latency
 from trtllm_export.deploy.serving.deployment import Deployment
 from trtllm_export.deploy.serving.llm_options import LlmOptions
@@ -67,11 +67,13 @@ class ReferenceMeter:
     def __init__(self, model: PathArg, device: str) -> None:
         from trtllm_export.runtime.timing import Timer
 
-        self.memory = MemoryWatch() if device.startswith("cuda") else None
+        on_gpu = device.startswith("cuda")
         self.timer = Timer(model, device)
+        self.memory: Gauge = CudaGauge(device) if on_gpu else HostGauge()
+        self.timer.load()
         self.vocab, self.context = self.timer.vocab, self.timer.context
         self.runtime = "reference runtime (torch, not TensorRT-LLM)"
-        self.hardware = visible_gpus()[0].name if self.memory else f"{os.cpu_count()} {platform.machine()} cores"
+        self.hardware = visible_gpus()[0].name if on_gpu else f"{os.cpu_count()} {platform.machine()} cores"
 
     def check(self, request: Request) -> None:
         _check_context(request, self.context)
@@ -81,6 +83,7 @@ class ReferenceMeter:
         batches = [
             [list(ids) for ids, _ in requests[start : start + batch]] for start in range(0, len(requests), batch)
         ]
+        self.memory.restart()
         try:
             self.timer.token_times(batches[0], 2)  # warm up
             times = np.array([self.timer.token_times(prompts, new_tokens) for prompts in batches])
@@ -91,8 +94,7 @@ class ReferenceMeter:
                 "If memory ran out, lower --batch-sizes or the lengths.",
             ) from error
         speed = len(requests) * new_tokens / float(times[:, -1].sum())
-        peak = self.memory.sample() if self.memory else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        return Timing(_latency(times[:, 0]), _latency(np.diff(times)), speed, peak)
+        return Timing(_latency(times[:, 0]), _latency(np.diff(times)), speed, self.memory.peak())
 
 
 def _latency(seconds: NDArray[np.float64]) -> Latency:

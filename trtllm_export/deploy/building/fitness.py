@@ -2,6 +2,7 @@
 
 import math
 
+from trtllm_export.base.arguments import CHOICES
 from trtllm_export.base.errors import ExportError, format_bytes
 from trtllm_export.deploy.building.flags import Settings
 from trtllm_export.deploy.upstream.gpus import Gpu
@@ -14,6 +15,7 @@ USABLE_SHARE = 0.9  # the rest is for activations and CUDA itself
 FIRST_RELEASE = {"Qwen3ForCausalLM": "1.0", "Qwen3MoeForCausalLM": "1.1"}
 OLDEST_GPU = (8, 0)  # on older ones a build fails in fused attention, or its engine fails at the first token
 FIRST_CAPABILITY = {"FP8": "8.9", "W4A8": "8.9", "NVFP4": "10.0"}
+FIRST_BLOCK_FP8 = (9, 0)
 
 
 def check_release(label: object, model: ModelConfig, version: str) -> None:
@@ -27,6 +29,24 @@ def check_release(label: object, model: ModelConfig, version: str) -> None:
         )
 
 
+def quantize_modes(gpu: Gpu) -> list[str]:
+    """The values of --quantize for which TensorRT-LLM has kernels on this GPU."""
+    capability = gpu.capability
+    integer = capability >= OLDEST_GPU and _has_integer_kernels(gpu)
+    runs = {
+        "nvfp4": capability >= release(FIRST_CAPABILITY["NVFP4"]),
+        "fp8": capability >= release(FIRST_CAPABILITY["FP8"]),
+        "fp8-block": capability >= FIRST_BLOCK_FP8,
+        "int8": integer,
+        "int4": integer,
+    }
+    return [mode for mode in CHOICES["quantize"] if mode and runs[mode]]
+
+
+def _has_integer_kernels(gpu: Gpu) -> bool:
+    return not (10, 0) <= gpu.capability < (12, 0)
+
+
 def check_gpu(label: object, model: ModelConfig, gpu: Gpu) -> None:
     summary = f"{label} cannot be built on {gpu.name}, of compute capability {gpu.compute_capability}"
     if gpu.capability < OLDEST_GPU:
@@ -37,7 +57,7 @@ def check_gpu(label: object, model: ModelConfig, gpu: Gpu) -> None:
             advice = "Use a newer GPU, or convert with --quantize int8, or with no quantisation."
             raise ExportError(summary, f"{feature} needs {first} or later. {advice}")
     integer = algorithm.startswith(("W8A", "W4A16")) or model.quantization.kv_cache_quant_algo == "INT8"
-    if integer and (10, 0) <= gpu.capability < (12, 0):
+    if integer and not _has_integer_kernels(gpu):
         raise ExportError(
             summary, "TensorRT-LLM has no INT8 or INT4 kernels for that generation. Convert with --quantize fp8."
         )

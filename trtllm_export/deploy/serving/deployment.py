@@ -9,10 +9,14 @@ from trtllm_export.base.options import PathArg
 from trtllm_export.deploy.serving.llm_options import LlmOptions
 from trtllm_export.deploy.serving.pytorch_folder import Cap, check_folder
 from trtllm_export.deploy.tokenizer_files import fitted, read_files, write_files
-from trtllm_export.runtime.engines.folder import Engine, is_engine, open_engine
+from trtllm_export.output.steps import export_digest
+from trtllm_export.runtime.engines.folder import Engine, is_engine, open_engine, read_record
+from trtllm_export.sources.export_folder import checkpoint_in, holds_a_source
 from trtllm_export.sources.tokenizers import open_tokenizer
 from trtllm_export.storage.documents import json_bytes, read_json
 from trtllm_export.storage.files import DiskFolder, File
+
+ENGINE_NAMES = ("engine", "trtllm_engine")  # within the folder of `export`; the second is NVIDIA's
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,23 @@ def is_hub_folder(path: Path) -> bool:
     return config.is_file() and "architectures" in read_json(File.at(config))
 
 
+def deployable_in(path: PathArg) -> PathArg:
+    """Of a folder that `export` wrote, the engine, or without one the checkpoint. Of any other, `path` itself."""
+    checkpoint = Path(checkpoint_in(path))
+    engine = next((Path(path, name) for name in ENGINE_NAMES if is_engine(Path(path, name))), None)
+    if checkpoint == Path(path):  # of a .qnemo, `export` writes only the engine
+        return engine if engine and not is_engine(path) and not holds_a_source(Path(path)) else path
+    if engine is None or is_hub_folder(checkpoint):
+        return checkpoint
+    record = read_record(engine)
+    if record and record.checkpoint_digest not in ("", export_digest(checkpoint)):
+        raise ExportError(
+            f"{engine} was not built from the present {checkpoint}",
+            f"Build it again with `export --overwrite`, or pass {engine} to use it as it is.",
+        )
+    return engine
+
+
 def open_deployment(model: PathArg, tp: int | None, pp: int | None, tokenizer: PathArg | None) -> Deployment:
     require_local(model, "TensorRT-LLM")
     path = Path(model)
@@ -74,10 +95,12 @@ def open_deployment(model: PathArg, tp: int | None, pp: int | None, tokenizer: P
             )
         return Deployment(path.resolve(), engine, mapping.tp_size, mapping.pp_size, tokenizer)
     if not is_hub_folder(path):
-        inside = next((path / name for name in ("engine", "trtllm_engine") if is_engine(path / name)), None)
+        advice = "Make one with `export`, `build` or `convert --format hf`."
+        if (path / "rank0.safetensors").is_file():
+            advice = "It is a TensorRT-LLM checkpoint, which `build` or `export` has yet to make an engine of."
         raise ExportError(
             f"{path} is neither an engine nor a Hugging Face folder" if path.exists() else f"{path} does not exist",
-            f"Pass {inside}." if inside else "Make one with `export`, `build` or `convert --format hf`.",
+            advice,
         )
     if tokenizer is not None:
         raise ExportError(f"{path} is served with its own tokenizer", "--tokenizer is for engines. Leave it out.")

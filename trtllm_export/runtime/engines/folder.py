@@ -30,6 +30,7 @@ class EngineRecord(Struct, kw_only=True):
     compute_capability: str
     image: str | None = None
     checkpoint: str
+    checkpoint_digest: str = ""  # of its export.json's checksums, if it has any; 0.1.0 recorded none
     flags: dict[str, list[str]]  # by part, without the paths
     max_attention_window: list[Size] | None = None
     fingerprint: str = ""  # of everything that went in

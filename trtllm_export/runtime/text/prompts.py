@@ -4,7 +4,7 @@ import io
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import resources
@@ -38,6 +38,8 @@ class Prompt:
     fields: dict[str, Any] = field(default_factory=dict)  # its line in the file, which the output repeats
 
     def __post_init__(self) -> None:
+        if sum(form is not None for form in (self.text, self.messages, self.ids)) != 1:
+            raise ExportError(f"{self.origin} needs exactly one of text, messages and ids")
         limits.check_limit(self.origin, len(self.content), limits.PROMPT_CHARACTERS, "characters")
         limits.check_limit(self.origin, len(self.messages or ()), limits.PROMPT_MESSAGES, "messages")
 
@@ -55,6 +57,9 @@ class Prompt:
             tokens += len(encode(piece))
             if tokens > 2 * most_tokens:  # the cuts add some tokens, so a prompt near the limit is counted whole
                 raise ExportError(f"{self.origin} has more than {most_tokens:,} tokens", "Shorten it to that many.")
+
+
+PromptLike = str | Prompt | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def pieces(text: str) -> Iterator[str]:
@@ -81,13 +86,41 @@ def read_prompts(path: PathArg) -> list[Prompt]:
     limits.check_limit(label, content.count("\n"), limits.TEXT_FILE_ENTRIES, "lines")
     if not (prompts := list(_parse_lines(content, label))):
         raise ExportError(f"{label} holds no prompt", _EXAMPLE)
+    _refuse_run_wide_fields(prompts)
+    return prompts
+
+
+def given_prompts(given: PromptLike | Iterable[PromptLike]) -> list[Prompt]:
+    """From a Python caller: one prompt or several, each in any form that a file may have, or as a list of messages."""
+    items: list[Any] = [given] if isinstance(given, str | Mapping) or not isinstance(given, Iterable) else list(given)
+    if _is_chat(items):
+        items = [items]
+    prompts = []
+    for number, item in enumerate(items, 1):
+        origin = f"prompt {number}" if len(items) > 1 else "the prompt"
+        if isinstance(item, str):
+            prompts.append(Prompt(item, origin=origin))
+        elif isinstance(item, Prompt):
+            prompts.append(item)
+        else:
+            prompts.append(_as_prompt(dict(item) if isinstance(item, Mapping) else item, origin))
+    _refuse_run_wide_fields(prompts)
+    return prompts
+
+
+def _is_chat(value: Any) -> bool:
+    if not value or not isinstance(value, list | tuple):
+        return False
+    return all(isinstance(item, Mapping) and {"role", "content"} <= item.keys() for item in value)
+
+
+def _refuse_run_wide_fields(prompts: list[Prompt]) -> None:
     for prompt in prompts:
         if misplaced := sorted(_RUN_WIDE & prompt.fields.keys()):
             raise ExportError(
                 f"{prompt.origin} sets {listing(misplaced, 'and')}",
                 "A line can set only max_new_tokens. Give the rest as options, for all prompts.",
             )
-    return prompts
 
 
 def read_texts(path: PathArg) -> list[str]:
@@ -191,10 +224,12 @@ def _parse_json(text: str, origin: str) -> Any:
 
 def _as_prompt(value: Any, origin: str) -> Prompt:
     fields: dict[str, Any] = {"prompt": value} if isinstance(value, str) else value
+    if _is_chat(value):
+        fields = {"messages": value}
     try:
         parsed = msgspec.convert(fields, _Line, strict=False)  # tables save a count as 4.0 or "4"
-        json.dumps(fields, ensure_ascii=False).encode()  # half of a surrogate pair is no text
-    except (ValueError, msgspec.ValidationError) as error:
+        json.dumps(fields, ensure_ascii=False, default=repr).encode()  # half of a surrogate pair is no text
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise ExportError(f"{origin} is not a prompt", f"{error}.", _EXAMPLE) from error
     text = parsed.text if parsed.prompt is None else parsed.prompt
     if sum(form is not None for form in (text, parsed.messages, parsed.input_ids)) != 1:
