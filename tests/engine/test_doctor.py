@@ -63,6 +63,14 @@ def test_a_missing_extra_comes_with_a_command_that_needs_no_clone(machine, comma
     assert f"Run: {install}\n" in command("generate", LLAMA_NEMO1, "Hello").stderr
 
 
+def test_an_extra_that_does_not_load_is_quoted(command, monkeypatch, tmp_path):
+    (tmp_path / "transformers.py").write_text("raise ImportError('tokenizers<0.24 is required, but found 1.0.1')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "transformers", raising=False)
+    result = command("generate", LLAMA_NEMO1, "Hello")
+    assert result.exit_code == 1 and "found 1.0.1" in result.stderr and "-m pip install" in result.stderr
+
+
 def offered(line):
     words = f"trtllm-export {line}".split(" ")
     asking = {"_TRTLLM_EXPORT_COMPLETE": "bash_complete", "COMP_WORDS": " ".join(words)}

@@ -25,12 +25,18 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Wrap the import of an optional dependency."""
     try:
         yield
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         from trtllm_export.base.extras import install_command  # importlib.metadata would slow every start
 
+        command = install_command(extra)
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            raise ExportError(
+                f"{purpose} needs {error.name}, which is not installed", f"It is in the {extra} extra. Run: {command}"
+            ) from error
         raise ExportError(
-            f"{purpose} needs {error.name}, which is not installed",
-            f"It is in the {extra} extra. Run: {install_command(extra)}",
+            f"{purpose} needs the {extra} extra, which does not load",
+            str(error).partition("\n")[0],
+            f"If the versions of its packages do not fit, run: {command}",
         ) from error
 
 
