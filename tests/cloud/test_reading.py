@@ -4,6 +4,7 @@ import json
 import traceback
 from collections import Counter
 from dataclasses import replace
+from threading import Barrier
 
 import pytest
 import torch
@@ -101,6 +102,19 @@ def test_the_headers_of_equal_chunks_in_an_archive_are_asked_for_together(store,
     monkeypatch.setattr(remote, "_fetch", lambda wanted: rounds.append(wanted) or fetch(wanted))
     assert_same(store.upload(archive), archive, tmp_path, no_tokenizer=True)
     assert len(rounds) < 100  # of which the embedding alone has that many chunks
+
+
+def test_the_arrays_of_a_zarr_folder_are_listed_and_described_together(store, tmp_path):
+    url = store.upload(write_zarr(tmp_path / "source", TINY.config(), tensors := TINY.random_tensors()))
+    everyone = Barrier(len(tensors))
+
+    def wait_for_the_others(request, forward):
+        if request.method == "GET" and any(name in request.path for name in tensors):
+            everyone.wait(60)
+        return forward(request)
+
+    store.proxy.fault = wait_for_the_others
+    assert inspect(url).model_type == "llama" and not everyone.broken
 
 
 def test_a_listing_of_many_pages(store, tmp_path):

@@ -1,6 +1,7 @@
 """Exports to a bucket: the same bytes as on disk, whole or not at all, and never over a stranger's objects."""
 
 import json
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -167,6 +168,18 @@ def test_a_replacement_that_stops_at_any_write_is_never_taken_for_whole(retraine
         export(second, url, overwrite=True)
         assert store.contents(name) == new
     assert 6 < count < 99 and store.contents(name) == new
+
+
+def test_a_delete_that_is_denied_inside_a_batch_is_named(store):
+    def deny(request, forward):
+        if "?delete" not in request.path:
+            return forward(request)
+        error = re.search("<Key>.*</Key>", request.body.decode())[0] + "<Code>AccessDenied</Code><Message>No</Message>"
+        return Answer(200, {}, f"<DeleteResult><Error>{error}</Error></DeleteResult>".encode())
+
+    store.proxy.fault = deny
+    with pytest.raises(ExportError, match="do not allow this"):
+        convert(LLAMA_NEMO1, store.url("out"))
 
 
 def test_a_first_export_that_stops_while_it_publishes_is_resumed(store, tmp_path):

@@ -28,6 +28,7 @@ _SMALLEST_PART = 8 << 20  # S3 and Google allow 5 MiB
 _MOST_PARTS = 10_000  # S3's and Google's limit; Azure's is 50,000
 _M_ARENA_MAX = -8
 _SETTINGS = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how the names of each store's variables begin
+_ENDPOINT = re.compile("ENDPOINT|GOOGLE_BASE_URL")  # in the name of a variable
 
 
 class Bucket:
@@ -40,7 +41,10 @@ class Bucket:
         self._obstore, self._errors = obstore, obstore.exceptions
         _share_heaps()
         profile = aws.profile_options(settings) if self.scheme == "s3" else {}
-        endpoints = [profile.get("endpoint", ""), *(value for name, value in settings.items() if "ENDPOINT" in name)]
+        endpoints = [
+            profile.get("endpoint", ""),
+            *(value for name, value in settings.items() if _ENDPOINT.search(name)),
+        ]
         options: Any = {}
         if any(endpoint.startswith("http://") for endpoint in endpoints):
             options["allow_http"] = True

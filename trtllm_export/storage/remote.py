@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import attrgetter
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -175,13 +174,16 @@ class RemoteFolder(Folder):
 
     def __init__(self, label: str, store: Store, prefix: str) -> None:
         self.label, self.store, self.prefix = label, store, prefix
+        self._listed: dict[str, File | RemoteFolder] | None = None
 
-    @cached_property
+    @property
     def _children(self) -> dict[str, File | RemoteFolder]:
-        return {
-            name: file or RemoteFolder(f"{self.label}/{name}", self.store, f"{self.prefix}{name}/")
-            for name, file in self.store.children(self.prefix).items()
-        }
+        if self._listed is None:  # before Python 3.12, cached_property would list only one folder at a time
+            self._listed = {
+                name: file or RemoteFolder(f"{self.label}/{name}", self.store, f"{self.prefix}{name}/")
+                for name, file in self.store.children(self.prefix).items()
+            }
+        return self._listed
 
     def names(self) -> list[str]:
         return sorted(self._children)

@@ -4,8 +4,8 @@ import re
 
 from trtllm_export.storage.requests import StoreError
 
-_STATUS = re.compile(r"status code:? (\d{3})\b")
-_CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_STATUS = re.compile(r"(?:status code:? |\(code: )(\d{3})\b")
+_CODE = re.compile(r"(?:<Code>|\(code: )([A-Za-z]\w{0,59})[<)]")  # the second form is from inside a batch of deletes
 _CREDENTIALS = {
     "s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS or GOOGLE_SERVICE_ACCOUNT",
@@ -38,7 +38,7 @@ def explain(url: str, action: str, message: str) -> StoreError:
     status, code = int(found[1]) if (found := _STATUS.search(message)) else None, _CODE.search(message)
     if code and code[1] in _BY_CODE:
         advice = _BY_CODE[code[1]]
-    elif status in (401, 403):
+    elif status in (401, 403) or (code and code[1] == "AccessDenied"):
         advice = "The credentials are wrong, have expired, or do not allow this. Check {credentials}."
     elif status == 429 or (status or 0) >= 500:
         advice = f"It is busy or failing, and retrying did not help. Wait, and {_AGAIN}."

@@ -9,24 +9,27 @@ from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.documents import read_json
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import parsing
+from trtllm_export.storage.remote import RemoteFolder, prefetched
+from trtllm_export.storage.requests import concurrently
 from trtllm_export.storage.tensors import Chunk, Placement, Storage, StoredTensor, Weights, as_shape, dense_strides
 
 _PLAIN = {"zarr_format": 2, "compressor": None, "filters": None, "order": "C", "dimension_separator": "."}
+_PREFETCH_BYTES = 8 << 20
 
 
 def read_zarr(folder: Folder, reason_to_skip: Callable[[str], str | None]) -> Weights:
+    arrays = {name: array for name in folder.names() if not name.startswith(".") and (array := folder.folder(name))}
     weights = Weights("zarr", {}, [])
-    for name in folder.names():
-        array = None if name.startswith(".") else folder.folder(name)
-        if array is None:
-            continue
-        if reason := reason_to_skip(name):
-            weights.ignored[name] = reason
-        elif name.endswith("_extra_state"):
-            shards = (shard for shard in array.names() if shard.endswith(".pt"))
-            weights.extra_state |= {f"{name}/{shard.removesuffix('.pt')}": array.require(shard) for shard in shards}
-        else:
-            weights.tensors[name] = _read_array(array, name, folder, weights.files)
+    weights.ignored = {name: reason for name in arrays if (reason := reason_to_skip(name))}
+    arrays = {name: array for name, array in arrays.items() if name not in weights.ignored}
+    concurrently(RemoteFolder.names, [array for array in arrays.values() if isinstance(array, RemoteFolder)])
+    with prefetched(filter(None, (array.file(".zarray") for array in arrays.values())), _PREFETCH_BYTES):
+        for name, array in arrays.items():
+            if name.endswith("_extra_state"):
+                shards = (shard for shard in array.names() if shard.endswith(".pt"))
+                weights.extra_state |= {f"{name}/{it.removesuffix('.pt')}": array.require(it) for it in shards}
+            else:
+                weights.tensors[name] = _read_array(array, name, folder, weights.files)
     return weights
 
 
