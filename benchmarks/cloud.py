@@ -101,7 +101,7 @@ def main():
     parser.add_argument(
         "--chunks", nargs="+", default=["20k-folder", "20k-archive"], help="or 20k-zarr, 20k-zarr-archive"
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1, help="of which the median is taken")
     parser.add_argument("--work", type=Path, default=ROOT / "out", help="a folder for the server and the scratch files")
     options = parser.parse_args()
     compileall.compile_dir(ROOT / "trtllm_export", quiet=1)

@@ -4,7 +4,7 @@ import json
 import traceback
 from collections import Counter
 from dataclasses import replace
-from threading import Barrier
+from threading import Barrier, Event
 
 import pytest
 import torch
@@ -222,6 +222,35 @@ def test_mistakes(store, monkeypatch):
         assert "reads only local files" in invoke(command, store.url("model"), *options).stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "403 SignatureDoesNotMatch" in invoke("inspect", store.url("model")).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("AWS_ENDPOINT_URL", f"{s3.HOST}:9", "AWS_ENDPOINT_URL is not a URL"),
+        ("AWS_ENDPOINT_URL", f"http://{s3.HOST}:9 ", "AWS_ENDPOINT_URL is not a URL"),
+        ("AWS_ENDPOINT_URL", f"http://{s3.HOST}:<port>", "cannot use its settings"),
+        ("AWS_ACCESS_KEY_ID", "HIDDEN\n", "AWS_ACCESS_KEY_ID holds a line break"),
+        ("AWS_SESSION_TOKEN", "HIDDEN\n", "AWS_SESSION_TOKEN holds a line break"),
+    ],
+)
+def test_a_mistyped_setting(name, value, words, store, monkeypatch):
+    monkeypatch.setenv(name, value)
+    result = invoke("inspect", store.url("model"))
+    assert result.exit_code == 1 and words in result.stderr and "HIDDEN" not in result.stderr
+
+
+def test_the_timeout_can_be_set(store, monkeypatch):
+    monkeypatch.setenv("AWS_TIMEOUT", "20ms")
+    ended = Event()
+
+    def never_answer(request, forward):
+        ended.wait(5)
+
+    store.proxy.fault = never_answer
+    with pytest.raises(ExportError, match="timed out"):
+        inspect(store.url("model"))
+    ended.set()
 
 
 def test_an_aws_profile(store, tmp_path, monkeypatch):

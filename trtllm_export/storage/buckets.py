@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import logging
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.remote import RemoteBlob, RemoteFolder
 from trtllm_export.storage.requests import StoreError
 from trtllm_export.storage.store_errors import explain
+from trtllm_export.storage.store_settings import check_settings, connection_options, settings_for
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -27,8 +27,6 @@ RETRIES: RetryConfig = {"max_retries": 10}  # with backoff from 0.1 s to 15 s, f
 _SMALLEST_PART = 8 << 20  # S3 and Google allow 5 MiB
 _MOST_PARTS = 10_000  # S3's and Google's limit; Azure's is 50,000
 _M_ARENA_MAX = -8
-_SETTINGS = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how the names of each store's variables begin
-_ENDPOINT = re.compile("ENDPOINT|GOOGLE_BASE_URL")  # in the name of a variable
 
 
 class Bucket:
@@ -40,16 +38,9 @@ class Bucket:
             import obstore
         self._obstore, self._errors = obstore, obstore.exceptions
         _share_heaps()
+        check_settings(settings)
         profile = aws.profile_options(settings) if self.scheme == "s3" else {}
-        endpoints = [
-            profile.get("endpoint", ""),
-            *(value for name, value in settings.items() if _ENDPOINT.search(name)),
-        ]
-        options: Any = {}
-        if any(endpoint.startswith("http://") for endpoint in endpoints):
-            options["allow_http"] = True
-        if f"{_SETTINGS[self.scheme]}TIMEOUT" not in settings:
-            options["timeout"] = "5m"  # the default of 30 s is too short for a large part on a shared link
+        options: Any = connection_options(self.scheme, settings, profile.get("endpoint", ""))
         with self._request("", "opened"):
             self._client = obstore.store.from_url(url, client_options=options, retry_config=RETRIES, **profile)
 
@@ -60,9 +51,12 @@ class Bucket:
     def _request(self, key: str, action: str) -> Iterator[None]:
         try:
             yield
-        except (self._errors.BaseError, OSError, ValueError) as error:
+        except BaseException as error:
+            is_panic = type(error).__name__ == "PanicException"  # a crash in the client; the class cannot be imported
+            if not (is_panic or isinstance(error, self._errors.BaseError | OSError | ValueError)):
+                raise
             # From None, since a traceback would show the store's answer, which can quote a token.
-            raise explain(f"{self.url}/{key}".rstrip("/"), action, str(error)) from None
+            raise explain(f"{self.url}/{key}".rstrip("/"), action, "" if is_panic else str(error)) from None
 
     def _file(self, meta: ObjectMeta) -> File:
         url = f"{self.url}/{meta['path']}"
@@ -208,8 +202,7 @@ class Upload:
 
 
 def _bucket(url: str) -> Bucket:
-    start = _SETTINGS[url.partition(":")[0]]
-    return _connected(url, tuple(item for item in os.environ.items() if item[0].startswith(start)))
+    return _connected(url, settings_for(url.partition(":")[0]))
 
 
 @lru_cache(maxsize=16)
