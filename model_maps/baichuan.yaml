@@ -3,3 +3,4 @@
 baichuan2:
   extends: llama
   hints: [baichuan]
+  trtllm: {other_types: [BaichuanForCausalLM]}

@@ -145,6 +145,8 @@ decoder:
   trtllm:
     layer: transformer.layers.{layer}.
     layouts: {attention.qkv.*: by_head_if_normed}
+    ignore: {"*embed_positions*": recomputed from the config, "*rotary_inv_freq*": recomputed from the config}
+    defaults: {hidden_act: gelu, position_embedding_type: learned_absolute}
     float32: [moe.router]
     allows: {tied: [false, true]}  # the head is always written
     config:

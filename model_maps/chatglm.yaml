@@ -17,6 +17,8 @@ chatglm:
        max_position_embeddings: 131072}
   trtllm:
     pipeline: "no"
+    other_types: [ChatGLMForCausalLM]
+    defaults: {add_qkv_bias: true, position_embedding_type: rope_gptj}
     layouts: {mlp.fc.*: reversed}
     allows: {rope_share: 0.5}  # the class fixes it
     config:

@@ -5,6 +5,7 @@ gpt:
   hf: null
   trtllm:
     allows: {norm: layer}
+    defaults: {bias: true}
     config:
       architecture: GPTForCausalLM
       hidden_act: $trtllm_gpt_activation
@@ -17,7 +18,7 @@ gpt2:
   extends: gpt
   when: {positions: learned, gated: false}
   nemo: true
-  trtllm: {}
+  trtllm: {other_types: [GPT2LMHeadModel]}
   roles:
     embedding: {hf: transformer.wte.*}
     positions: {hf: transformer.wpe.*}
@@ -77,6 +78,7 @@ starcoder:
        summary_first_dropout: $drop, summary_proj_to_labels: $drop}
     defaults: {activation_function: gelu_pytorch_tanh, multi_query: true}
   trtllm:
+    other_types: []
     config: {architecture: GPTBigCodeForCausalLM}
 
 starcoder2:

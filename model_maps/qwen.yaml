@@ -15,6 +15,7 @@ qwen2:
        num_key_value_heads: 32, max_position_embeddings: 32768, use_sliding_window: false, sliding_window: 4096,
        max_window_layers: 28}
   trtllm:
+    defaults: {attn_bias: true}
     config:
       architecture: Qwen2ForCausalLM
       qwen_type: qwen2

@@ -17,7 +17,7 @@ from trtllm_export.sources.kinds import KINDS
 if TYPE_CHECKING:
     from trtllm_export.commands.inspect import Inspection
 
-_FORMATS = {"trtllm": "TensorRT-LLM checkpoint", "qnemo": "ModelOpt .qnemo"} | {it.format: it.title for it in KINDS}
+_FORMATS = {"qnemo": "ModelOpt .qnemo"} | {it.format: it.title for it in KINDS}
 _SIZES = {
     "layers": "{} layers",
     "hidden": "hidden {}",

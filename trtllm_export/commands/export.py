@@ -289,7 +289,7 @@ def _refuse_changes(checkpoint: TrtllmCheckpoint, options: dict[str, Any], no_en
     changes = {name: value for name, value in options.items() if name not in harmless and value != as_stored.get(name)}
     summary = f"{checkpoint.path} is a TensorRT-LLM checkpoint already, and is built as it is"
     if given := _given(changes):
-        raise ExportError(summary, f"Leave out {given}, or pass the model from which it was made.")
+        raise ExportError(summary, f"Leave out {given}, or `convert` it or the model from which it was made.")
     if no_engine:
         raise ExportError(summary, "With --no-engine there is nothing to do.")
 

@@ -12,18 +12,22 @@ import msgspec
 from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.base.dtypes import DTYPES
 from trtllm_export.base.errors import ExportError
-from trtllm_export.base.options import PathArg, SourceOptions
+from trtllm_export.base.options import PathArg, SourceOptions, check_options
 from trtllm_export.model.facts import facts_at, settings_of
 from trtllm_export.model.spec import ModelSpec
+from trtllm_export.model.split import Split
 from trtllm_export.model.split_sizes import legal_tp_sizes, split_sizes
 from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.matching import TARGETS, require_expressible
 from trtllm_export.model.tables.slots import Slot
-from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
+from trtllm_export.sources.checkpoint import Checkpoint, open_located
 from trtllm_export.sources.export_folder import checkpoint_in
-from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, open_trtllm_checkpoint
+from trtllm_export.sources.locate import locate
+from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint
+from trtllm_export.sources.trtllm.source import Trtllm
+from trtllm_export.storage.pickles import paused_collection
+from trtllm_export.storage.versions import Versions
 from trtllm_export.targets.nemo import require_nemo_form
-from trtllm_export.targets.splitting import Split
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -63,10 +67,13 @@ class Inspection:
 
 @normalises_arguments
 def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
+    check_options(options, SourceOptions)
     source = checkpoint_in(source)
-    if converted := open_trtllm_checkpoint(source):
-        return _inspect_converted(converted)
-    checkpoint = open_checkpoint(source, **options)
+    with paused_collection(), Versions().watching():
+        location = locate(source)
+        if location.kind is Trtllm:
+            return _inspect_converted(Trtllm(location.folder).as_stored())
+        checkpoint = open_located(location, source, None, options)
     stored: Counter[str] = Counter()
     for tensor in checkpoint.weights.tensors.values():
         stored[tensor.dtype] += tensor.size
@@ -160,6 +167,9 @@ def _inspect_converted(checkpoint: TrtllmCheckpoint) -> Inspection:
         "context": "max_position_embeddings",
     }
     modes = [checkpoint.quantization, checkpoint.kv_quantization and f"{checkpoint.kv_quantization} KV cache"]
+    notes = [f"It is ready for `build`, and fixed at TP {checkpoint.tp} and PP {checkpoint.pp}."]
+    if not any(modes):
+        notes.append("`convert` makes another split or format of it.")
     return Inspection(
         str(checkpoint.path),
         checkpoint.format,
@@ -170,5 +180,5 @@ def _inspect_converted(checkpoint: TrtllmCheckpoint) -> Inspection:
         tokenizer={"origin": origin} if (origin := checkpoint.tokenizer_origin) else None,
         quantization=", ".join(filter(None, modes)) or None,
         bytes_per_rank={checkpoint.tp: max(checkpoint.rank_bytes)},
-        notes=[f"It is ready for `build`, and fixed at TP {checkpoint.tp} and PP {checkpoint.pp}."],
+        notes=notes,
     )

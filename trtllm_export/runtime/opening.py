@@ -241,8 +241,8 @@ def open_model(
     """
     path, label = local_path(location), str(location)
     tokenizer = partial(folder_tokenizer, path, options)
-    if checkpoint := open_trtllm_checkpoint(path):
-        refuse_weight_options(location, options)
+    # With options that change it, it is read as a source.
+    if not weight_options(options) and (checkpoint := open_trtllm_checkpoint(path)):
         return OpenModel(label, ReferenceBackend.of_files(checkpoint), tokenizer)
     own = load_model_map(model_map) if (model_map := options.get("model_map")) else []
     tables = [*own, *built_in_architectures()]

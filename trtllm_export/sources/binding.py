@@ -1,6 +1,7 @@
 """Give every stored tensor its role, or a reason why it is not needed. Every disagreement goes in one report."""
 
 import re
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import count, islice, takewhile
 
@@ -9,6 +10,7 @@ from trtllm_export.base.errors import ExportError
 from trtllm_export.model.nemo_names import NEMO_FIELDS
 from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.layouts import packed_shape, slot_shapes, unpack
+from trtllm_export.model.tables.schema import Target
 from trtllm_export.model.tables.slots import (
     EMBEDDING,
     HEAD,
@@ -38,9 +40,14 @@ class Binder:
         self._problems: list[str] = []
         self._experts: dict[str, list[StoredTensor]] = {}  # the slices of each stacked tensor
 
+    def _entries(self, stack: Stack, layers: Sequence[int] | None = None) -> Iterator[Entry]:
+        every = entries(stack.architecture, stack.spec, self.format, layers, stored=self.tensors)
+        prefix = self.contents.prefixes.get(stack.spec.stack)
+        return (entry._replace(name=prefix + entry.name) for entry in every) if prefix else every
+
     def height_of(self, role: str, stack: Stack) -> int | None:
         """The rows of a table at the start of the model, whose length only the tensor can tell."""
-        for entry in entries(stack.architecture, stack.spec, self.format, layers=(), stored=self.tensors):
+        for entry in self._entries(stack, layers=()):
             if entry.slots[0] == Slot(role) and entry.name in self.tensors:
                 return self.tensors[entry.name].matrix_shape[0]
         return None
@@ -58,7 +65,7 @@ class Binder:
         return len(list(takewhile(prefixes.__contains__, islice(modules, 1 if has_one else _MOST_PREDICTORS))))
 
     def bind(self, stack: Stack) -> None:
-        for entry in entries(stack.architecture, stack.spec, self.format, stored=self.tensors):
+        for entry in self._entries(stack):
             self.unused.pop(entry.name, None)
             if stack.spec.tied and entry.slots == [HEAD]:
                 self._tie(stack, entry.name)
@@ -122,10 +129,11 @@ class Binder:
 
     def _fields_for(self, size: str, stack: Stack) -> str:
         """What the source's own config calls a size."""
-        if self.format != "hf" or stack.architecture.hf is None:
+        target = stack.architecture.naming(self.format)
+        if not isinstance(target, Target):
             return NEMO_FIELDS.get(size, size)
         factors = {"q_size": ("heads", "head_size"), "kv_size": ("kv_heads", "head_size")}.get(size, (size,))
-        keys = [key for key, name in stack.architecture.hf.meanings.items() if name[1:].rpartition(".")[2] in factors]
+        keys = [key for key, name in target.meanings.items() if name[1:].rpartition(".")[2] in factors]
         return ", ".join(keys) or size
 
     def _reason_for(self, entry: Entry, stack: Stack) -> str:

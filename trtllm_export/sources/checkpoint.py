@@ -20,10 +20,11 @@ from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.model.tables.slots import EMBEDDING
 from trtllm_export.sources.adapters.lora import is_adapter, merge_adapter, read_adapter
 from trtllm_export.sources.binding import Binder
-from trtllm_export.sources.locate import canonical_name
+from trtllm_export.sources.locate import canonical_name, locate
+from trtllm_export.sources.runs import Location
 from trtllm_export.sources.sizes import doubt_about_window_order, vocabulary_size, with_context, with_window
 from trtllm_export.sources.source import Source
-from trtllm_export.sources.stored import Stored, find_stored
+from trtllm_export.sources.stored import Stored, find_stored, read_located
 from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer
 from trtllm_export.storage.pickles import paused_collection
 from trtllm_export.storage.tensors import StoredTensor, Weights
@@ -88,13 +89,14 @@ def open_checkpoint(path: PathArg, *, scratch: Path | None = None, **options: Un
     """
     check_options(options, SourceOptions)
     with paused_collection(), Versions().watching():
-        return _open(path, scratch, options)
+        return open_located(locate(path, scratch), path, scratch, options)
 
 
-def _open(path: PathArg, scratch: Path | None, options: SourceOptions) -> Checkpoint:
+def open_located(location: Location, path: PathArg, scratch: Path | None, options: SourceOptions) -> Checkpoint:
+    """`location` is where `path` leads."""
     own_tables = load_model_map(model_map) if (model_map := options.get("model_map")) else []
     overrides = options.get("overrides") or {}
-    stored = find_stored(path, overrides, [*own_tables, *built_in_architectures()], scratch)
+    stored = read_located(location, overrides, [*own_tables, *built_in_architectures()])
     description, weights = stored.contents.description, stored.contents.weights
     takes_precision = weights.main_dtype == "float32" and description.precision in FLOATS
     checkpoint = Checkpoint(
@@ -126,6 +128,7 @@ def _open(path: PathArg, scratch: Path | None, options: SourceOptions) -> Checkp
     for doubt in description.doubts:
         if any((it.source.training_length(it.document) or 0) > doubt.length for it in trained):
             checkpoint.faults.append(doubt.refusal)
+    checkpoint.faults += [] if options.get("sliding_window") else description.window_faults
     window_notes = [] if options.get("sliding_window") else description.window_notes
     checkpoint.notes = [*stored.notes, *window_notes, *description.notes, *checkpoint.notes]
     return checkpoint

@@ -8,5 +8,6 @@ from trtllm_export.sources.megatron.megatron_lm import MegatronLM
 from trtllm_export.sources.megatron.nemo1 import Nemo1
 from trtllm_export.sources.megatron.nemo2 import Nemo2
 from trtllm_export.sources.source import Source
+from trtllm_export.sources.trtllm.source import Trtllm
 
-KINDS: tuple[type[Source], ...] = (Nemo1, Nemo2, NemoRL, Automodel, MegatronLM, Bridge, HuggingFace, Lightning)
+KINDS: tuple[type[Source], ...] = (Nemo1, Nemo2, NemoRL, Automodel, MegatronLM, Bridge, Trtllm, HuggingFace, Lightning)

@@ -44,6 +44,7 @@ class Description:
     unknown: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     window_notes: list[str] = field(default_factory=list)  # notes that --sliding-window settles
+    window_faults: list[ExportError] = field(default_factory=list)  # and faults
     faults: list[ExportError] = field(default_factory=list)  # `inspect` shows these, and an export is refused
 
 
@@ -56,6 +57,7 @@ class Contents:
     tensors: dict[str, StoredTensor]  # under the names that the tables use
     naming: str  # the tables' column for those names
     kv_groups: int | None = None  # into how many groups QKV's rows fall, if not one for each KV head
+    prefixes: dict[str, str] = field(default_factory=dict)  # of the names in `tensors`, by kind of stack
 
 
 class AdapterConfig(NamedTuple):

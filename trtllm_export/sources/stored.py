@@ -11,6 +11,7 @@ from trtllm_export.base.options import PathArg
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields, apply_overrides
 from trtllm_export.sources.locate import locate
+from trtllm_export.sources.runs import Location
 from trtllm_export.sources.source import Contents, Document, Source
 
 
@@ -27,7 +28,10 @@ class Stored:
 def find_stored(
     path: PathArg, overrides: Mapping[str, Any], tables: Sequence[Architecture], scratch: Path | None
 ) -> Stored:
-    location = locate(path, scratch)
+    return read_located(locate(path, scratch), overrides, tables)
+
+
+def read_located(location: Location, overrides: Mapping[str, Any], tables: Sequence[Architecture]) -> Stored:
     assert location.kind is not None
     stored = read_stored(location.kind(location.folder, location.name), overrides, tables)
     stored.notes, stored.commit = location.notes, location.commit

@@ -1,11 +1,12 @@
 """A stored tensor seen in another shape, without reading it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
 from trtllm_export.base.errors import ExportError
 from trtllm_export.storage.files import File
-from trtllm_export.storage.tensors import Chunk, Locator, Placement, Shape, StoredTensor, dense_strides
+from trtllm_export.storage.tensors import Chunk, Locator, Placement, Shape, StoredTensor, dense_strides, overlap
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,3 +94,26 @@ def every_nth(tensor: StoredTensor, axis: int, start: int, step: int) -> StoredT
         chunks.append(Chunk(offsets, sizes, _Stepped(chunk, axis, first, step), (0,) * len(sizes)))
     shape = _with(tensor.shape, axis, len(range(start, tensor.shape[axis], step)))
     return StoredTensor(tensor.name, shape, tensor.dtype, chunks, tensor.home)
+
+
+def take_along(tensor: StoredTensor, axis: int, wanted: range) -> StoredTensor:
+    """A slice along any axis."""
+    chunks = []
+    for chunk in tensor.chunks:
+        start = chunk.offsets[axis]
+        if kept := overlap(wanted, range(start, start + chunk.sizes[axis])):
+            at = len(chunk.origin) - len(chunk.sizes) + axis
+            origin = _with(chunk.origin, at, chunk.origin[at] + kept.start - start)
+            offsets = _with(chunk.offsets, axis, kept.start - wanted.start)
+            chunks.append(Chunk(offsets, _with(chunk.sizes, axis, len(kept)), chunk.source, origin))
+    return StoredTensor(tensor.name, _with(tensor.shape, axis, len(wanted)), tensor.dtype, chunks, tensor.home)
+
+
+def concatenate(tensors: Sequence[StoredTensor], axis: int) -> StoredTensor:
+    """Tensors that differ only in their length along `axis`, end to end."""
+    first, chunks, length = tensors[0], [], 0
+    for tensor in tensors:
+        for chunk in tensor.chunks:
+            chunks.append(chunk._replace(offsets=_with(chunk.offsets, axis, chunk.offsets[axis] + length)))
+        length += tensor.shape[axis]
+    return StoredTensor(first.name, _with(first.shape, axis, length), first.dtype, chunks, first.home)

@@ -9,6 +9,7 @@ from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.base.options import TargetOptions
 from trtllm_export.model.nemo_names import NEMO_FIELDS
 from trtllm_export.model.sites import Site, sites_of
+from trtllm_export.model.split import Split
 from trtllm_export.model.split_sizes import weight_only_problem
 from trtllm_export.model.stacks import Model, Stack
 from trtllm_export.model.tables.matching import inexpressible, require_expressible
@@ -17,7 +18,6 @@ from trtllm_export.quant.schemes import Fp8, Fp8Block, Int4, Nvfp4, Scheme
 from trtllm_export.targets.plan import Plan
 from trtllm_export.targets.pytorch_backend import KV_CACHE_AT_RUN_TIME, lacks_class
 from trtllm_export.targets.recipe import Recipe
-from trtllm_export.targets.splitting import Split
 
 # The first whose blocks fit the model is taken. INT8 has none: `trtllm-build` rounds those weights itself.
 _SCHEMES: dict[str | None, list[Scheme | None]] = {

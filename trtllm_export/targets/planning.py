@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import TargetOptions, check_options
+from trtllm_export.model.split import Split
 from trtllm_export.model.stacks import Model
 from trtllm_export.storage.pickles import paused_collection
 from trtllm_export.targets.hf import plan_hf
 from trtllm_export.targets.nemo import plan_nemo
 from trtllm_export.targets.plan import Plan
-from trtllm_export.targets.splitting import Split
 from trtllm_export.targets.trtllm import plan_trtllm
 
 if TYPE_CHECKING:

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from trtllm_export.model.flattening import ByLayer
 from trtllm_export.model.spec import Llama3Scaling, ModelSpec, YarnScaling
+from trtllm_export.model.split import Split
 from trtllm_export.model.stacks import Model, Stack
 from trtllm_export.model.tables.configs import write_config
 from trtllm_export.model.tables.matching import require_expressible
 from trtllm_export.model.tables.schema import Target
-from trtllm_export.model.tables.slots import Entry, Slot, entries
+from trtllm_export.model.tables.slots import Entry, Slot
 from trtllm_export.model.views import View
 from trtllm_export.targets.plan import Plan, PlannedTensor, WeightFile
-from trtllm_export.targets.splitting import Split, check_split
+from trtllm_export.targets.splitting import check_split
 from trtllm_export.targets.tensors import planned_tensors
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def plan_trtllm(plan: Plan, model: Model, split: Split, quantizer: Quantizer | N
         plan.documents[f"{folder}config.json"] = config | (_token_ids(model) if name == "decoder" else {})
         plan.notes += _notes(target, stack.spec, plan.dtype, split)
         for stage in range(split.pp):
-            wanted = _entries_of_stage(stack, split, stage)
+            wanted = split.entries_of(stage, stack.architecture, stack.spec)
             for tp_rank in range(split.tp):
                 rank = stage * split.tp + tp_rank
                 tensors = _rank_tensors(stack, target, wanted, split, tp_rank, plan.dtype, quantizer)
@@ -80,12 +81,6 @@ def _notes(target: Target, spec: ModelSpec, dtype: str, split: Split) -> list[st
         ),
     }
     return [note for note, holds in conditions.items() if holds]
-
-
-def _entries_of_stage(stack: Stack, split: Split, stage: int) -> list[Entry]:
-    absent = {"start": stage > 0, "end": stage < split.pp - 1}
-    every = entries(stack.architecture, stack.spec, "trtllm", split.layers_of(stage, stack.spec.layers))
-    return [entry for entry in every if not absent.get(stack.architecture.roles[entry.slots[0].role].at)]
 
 
 def _rank_tensors(

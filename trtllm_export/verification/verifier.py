@@ -47,8 +47,9 @@ class Verifier:
         self.last = list(self.stacks.values())[-1]
         self.codec = Codec(self.original.tokenizer, self.original.label) if self.original.tokenizer else None
         if self.original.is_nemo:
+            tool = "TensorRT-LLM" if self.original.source and self.original.source.format == "trtllm" else "NeMo"
             self.result.notes.append(
-                "The original is a NeMo checkpoint, so both sides rest on this package's reader. "
+                f"The original is a {tool} checkpoint, so both sides rest on this package's reader. "
                 "If the model has a Hugging Face original, verify against that too."
             )
 

@@ -49,6 +49,8 @@ _HF_SYNONYMS = {
 }
 # TensorRT-LLM has only the tanh GELU.
 _TRTLLM_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu", "relu": "relu", "relu2": "squared-relu"}
+_TRTLLM_SYNONYMS = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
+_GPT_SYNONYMS = {word: (name, False) for word, name in _TRTLLM_SYNONYMS.items()} | {"fast-swiglu": ("silu", True)}
 _GPT_ACTIVATIONS = {(activation, False): word for activation, word in _TRTLLM_ACTIVATIONS.items()} | {
     ("silu", True): "swiglu",
     ("gelu", True): "geglu",
@@ -63,8 +65,8 @@ DERIVED = {
     "gemma_activation": named(
         _HF_ACTIVATIONS | {"gelu": "gelu_python"}, "activation", synonyms=_HF_SYNONYMS | {"gelu": "gelu_tanh"}
     ),
-    "trtllm_activation": named(_TRTLLM_ACTIVATIONS, "activation", synonyms={"swiglu": "silu"}),
-    "trtllm_gpt_activation": named(_GPT_ACTIVATIONS, "activation", "gated"),
+    "trtllm_activation": named(_TRTLLM_ACTIVATIONS, "activation", synonyms=_TRTLLM_SYNONYMS | {"swiglu": "silu"}),
+    "trtllm_gpt_activation": named(_GPT_ACTIVATIONS, "activation", "gated", synonyms=_GPT_SYNONYMS),
     "trtllm_norm_type": named({"layer": 0, "rms": 1}, "norm"),
     "trtllm_mlp_type": named({False: 0, True: 1}, "gated"),
     "multi_query": Value(lambda spec: spec.kv_heads == 1, lambda value, _: {"kv_heads": 1} if value else {}),

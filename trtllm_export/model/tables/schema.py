@@ -60,7 +60,7 @@ class Target(Naming, frozen=True, forbid_unknown_fields=True):
     allows: Conditions = {}  # what the class computes without being told
     defaults: dict[str, Any] = {}  # what the class assumes for an absent key
     aliases: dict[str, str] = {}  # hf: another spelling, and the key that it stands for
-    other_types: list[str] = []  # hf: further values of model_type that stand for this class
+    other_types: list[str] = []  # further values of model_type, or of trtllm's architecture, that stand for this class
     pipeline: Literal["yes", "untested", "even", "no"] = "yes"  # trtllm
     always_parallel_embedding: bool = False  # trtllm
     float32: list[str] = []  # roles that stay in float32

@@ -18,6 +18,7 @@ from trtllm_export.model.spec import LongRopeScaling, ModelSpec, RopeScaling
 from trtllm_export.model.split_sizes import SplitSizes
 from trtllm_export.quant.declared import Quantization
 from trtllm_export.runtime.reference.config import GraphConfig
+from trtllm_export.sources.trtllm.config import NEUTRAL_KEYS
 from trtllm_export.storage.documents import typed
 
 STORED_AS_CODES = ("FP8", "NVFP4", "W4A16_AWQ")  # the build rounds the other algorithms' weights itself
@@ -55,16 +56,6 @@ _SCALING_DEFAULTS: dict[str, dict[str, Any]] = {
         "original_max_position_embeddings": 8192,
     },
     "yarn": {"factor": 1.0, "original_max_position_embeddings": 4096},
-}
-# Keys that change the graph in ways that the runtime does not follow, each with its harmless value.
-_NEUTRAL = {
-    **dict.fromkeys(["residual_mlp", "fc_after_embed", "use_logn_attn", "inner_layernorm", "norm_before_bmm1"], False),
-    **dict.fromkeys(["apply_residual_connection_post_layernorm", "has_embedding_layernorm"], False),
-    **dict.fromkeys(["rescale_before_lm_head", "type_vocab_size", "layernorm_position", "layer_idx_offset"], False),
-    **dict.fromkeys(["use_input_layernorm_in_first_layer", "use_last_layernorm", "residual_scaling"], True),
-    **dict.fromkeys(["embedding_multiplier", "attention_multiplier", "residual_multiplier"], 1),
-    "output_multiplier_scale": 1,
-    "moe_shared_expert_intermediate_size": 0,
 }
 
 
@@ -137,7 +128,7 @@ class _GraphReader:
         self.head_size = c.head_width
         limits.check_limit(label, c.num_hidden_layers, limits.LAYERS, "layers")
         expect(label, "architecture", c.architecture, list(_CLASSES))
-        for key, neutral in _NEUTRAL.items():
+        for key, neutral in NEUTRAL_KEYS.items():
             if config.get(key) is not None:
                 expect(label, key, config[key], [neutral])
 

@@ -49,7 +49,10 @@ class HuggingFace(Source):
         file = self.config_folder.require(self.config_name)
         document = read_json(file)
         if "architecture" in document or "pretrained_config" in document:
-            raise ExportError(f"{self} is already in TensorRT-LLM's form", "Convert the model that it was made from.")
+            raise ExportError(
+                f"{self} is in TensorRT-LLM's form, but has no rank0.safetensors",
+                "An engine cannot be converted. Pass the whole checkpoint that it was built from.",
+            )
         return file, document
 
     def read_contents(self, fields: Fields, document: Document, tables: Sequence[Architecture]) -> Contents:

@@ -83,11 +83,11 @@ class TrtllmCheckpoint:
     def check_split(self, tp: int | None, pp: int | None) -> None:
         for option, wanted, fixed in (("--tp", tp, self.tp), ("--pp", pp, self.pp)):
             if wanted not in (None, fixed):
-                redo = "quantise" if self.format == "qnemo" else "convert"
+                redo = "quantise the original" if str(self.model.quantization) else "`convert` it"
                 raise ExportError(
                     f"{self.path} cannot be built with {option} {wanted}",
                     f"It is already split, at TP {self.tp} and PP {self.pp}.",
-                    f"Leave {option} out, or {redo} the original again with the split that you want.",
+                    f"Leave {option} out, or {redo} again with the split that you want.",
                 )
 
 
@@ -101,8 +101,10 @@ def open_trtllm_checkpoint(path: PathArg) -> TrtllmCheckpoint | None:
     path = as_place(path)
     archive = entry_at(path) if str(path).endswith(".qnemo") else None
     root = open_archive(archive) if isinstance(archive, File) else open_in_place(path)
-    if root is None:
-        return None
+    return read_trtllm_checkpoint(root, path) if root else None
+
+
+def read_trtllm_checkpoint(root: Folder, path: Place) -> TrtllmCheckpoint | None:
     if all(root.file(f"{stack}/config.json") for stack in STACKS):
         names: tuple[str, ...] = STACKS
     elif root.file("config.json"):

@@ -9,6 +9,16 @@ from trtllm_export.quant.declared import Quantization
 
 STACKS = ("encoder", "decoder")  # T5's two folders, in checkpoints and engines alike
 WEIGHT_BITS = {"W8A16": 8, "W4A16": 4}  # of the weight-only algorithms
+# Keys that change the graph in ways that neither the tables nor the runtime follow, each with its harmless value.
+NEUTRAL_KEYS = {
+    **dict.fromkeys(["residual_mlp", "fc_after_embed", "use_logn_attn", "inner_layernorm", "norm_before_bmm1"], False),
+    **dict.fromkeys(["apply_residual_connection_post_layernorm", "has_embedding_layernorm"], False),
+    **dict.fromkeys(["rescale_before_lm_head", "type_vocab_size", "layernorm_position", "layer_idx_offset"], False),
+    **dict.fromkeys(["use_input_layernorm_in_first_layer", "use_last_layernorm", "residual_scaling"], True),
+    **dict.fromkeys(["embedding_multiplier", "attention_multiplier", "residual_multiplier"], 1),
+    "output_multiplier_scale": 1,
+    "moe_shared_expert_intermediate_size": 0,
+}
 
 
 class Mapping(Struct):
