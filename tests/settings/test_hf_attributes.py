@@ -81,7 +81,7 @@ def in_both_releases(model_type, changes):
 
 def test_the_zoo_has_every_class():
     model_types = {table.hf.config["model_type"] for table in built_in_architectures() if table.hf}
-    assert {it for it in model_types if it in transformers.CONFIG_MAPPING} <= set(CLASSES)
+    assert {it for it in model_types if it in transformers.CONFIG_MAPPING} <= {*CLASSES, "t5"}  # see test_hf_t5.py
 
 
 @pytest.mark.parametrize("model_type", CLASSES)

@@ -19,7 +19,7 @@ from trtllm_export.model.split import Split
 from trtllm_export.model.split_sizes import legal_tp_sizes, split_sizes
 from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.matching import TARGETS, require_expressible
-from trtllm_export.model.tables.slots import Slot
+from trtllm_export.model.tables.slots import EMBEDDING, Slot
 from trtllm_export.sources.checkpoint import Checkpoint, open_located
 from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.locate import locate
@@ -116,16 +116,21 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
 
 def _add_sizes(report: Inspection, checkpoint: Checkpoint) -> None:
     stacks, spec, itemsize = list(checkpoint.stacks.values()), checkpoint.spec, DTYPES[checkpoint.dtype].size
-    report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - _tied_values(spec)
-    report.active_parameters = sum(_values_per_rank(stack, 1, active=True) for stack in stacks) - _tied_values(spec)
+    report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - _repeated_values(checkpoint)
+    report.active_parameters = sum(_values_per_rank(stack, 1, active=True) for stack in stacks) - _repeated_values(
+        checkpoint
+    )
     for tp in legal_tp_sizes(split_sizes(*(stack.spec for stack in stacks))):
         report.bytes_per_rank[tp] = itemsize * sum(_values_per_rank(stack, tp) for stack in stacks)
     layers = (facts_at(spec, layer) for layer in range(spec.layers))
     report.kv_bytes_per_token = itemsize * sum(2 * facts["kv_size"] + facts["cached_size"] for facts in layers)
 
 
-def _tied_values(spec: ModelSpec) -> int:
-    return spec.vocab * spec.hidden if spec.tied else 0
+def _repeated_values(checkpoint: Checkpoint) -> int:
+    """Of an embedding that serves as the head too, or serves both of T5's stacks."""
+    spec, stacks = checkpoint.spec, checkpoint.stacks.values()
+    embeddings = {stack.views[EMBEDDING].parts[0].tensor for stack in stacks}
+    return spec.vocab * spec.hidden * (len(stacks) - len(embeddings) + spec.tied)
 
 
 def _values_per_rank(stack: Stack, tp: int, active: bool = False) -> int:

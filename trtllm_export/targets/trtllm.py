@@ -57,7 +57,7 @@ def _config(target: Target, spec: ModelSpec, dtype: str, split: Split) -> dict[s
 
 def _token_ids(model: Model) -> dict[str, Any]:
     ids = {f"{kind}_token_id": model.generation.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
-    return ids | {"decoder_start_token_id": ids["bos_token_id"]}
+    return ids | {"decoder_start_token_id": model.generation.get("decoder_start_token_id", ids["bos_token_id"])}
 
 
 def _notes(target: Target, spec: ModelSpec, dtype: str, split: Split) -> list[str]:

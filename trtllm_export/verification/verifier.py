@@ -56,7 +56,7 @@ class Verifier:
     def _note_weaker_proof(self, model: OpenModel) -> None:
         if isinstance(model.backend, ReferenceBackend) and isinstance(self.original.backend, ReferenceBackend):
             self.result.notes += [
-                f"No transformers class expresses {side.label}, so it runs through the reference runtime. That is "
+                f"No causal transformers class fits {side.label}, so it runs through the reference runtime. That is "
                 "a weaker proof: a mistake in the runtime or in the mapping table would be on both sides."
                 for side in (self.original, model)
                 if side.source

@@ -41,6 +41,21 @@ def _stated_clamp(spec: ModelSpec) -> Any:
     return typical(spec, "clamp")
 
 
+def _read_q_scaling(scaling: Any, settings: Facts) -> Facts:
+    head_size = settings.get("head_size") or settings["hidden"] // settings["heads"]
+    return {"score_scalar": score_scalar_for(head_size**-0.5 / msgspec.convert(scaling, Positive))}
+
+
+def _read_head_scaling(is_scaled: Any, settings: Facts) -> Facts:
+    return {"logit_divisor": settings["hidden"] ** 0.5} if msgspec.convert(is_scaled, bool) else {}
+
+
+_T5_ACTIVATIONS = {
+    **{(name, False): name for name in ("relu", "gelu", "silu")},
+    **{(name, True): f"gated-{name}" for name in ("relu", "silu")},
+    ("gelu_tanh", False): "gelu_new",
+    ("gelu_tanh", True): "gated-gelu",
+}
 _HF_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "relu": "relu", "relu2": "relu2"}
 _HF_SYNONYMS = {
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"], "gelu_tanh"),
@@ -60,6 +75,7 @@ _GPT_ACTIVATIONS = {(activation, False): word for activation, word in _TRTLLM_AC
 # They are read in this order, after the plain facts, so that one can build on those above it.
 DERIVED = {
     **hybrids.VALUES,
+    "t5_activation": named(_T5_ACTIVATIONS, "activation", "gated", synonyms={"gated-gelu_new": ("gelu_tanh", True)}),
     "hf_activation": named(_HF_ACTIVATIONS, "activation", synonyms=_HF_SYNONYMS),
     # Google's configs say "gelu" and mean the tanh form, and transformers 5 reads them so.
     "gemma_activation": named(
@@ -72,6 +88,8 @@ DERIVED = {
     "multi_query": Value(lambda spec: spec.kv_heads == 1, lambda value, _: {"kv_heads": 1} if value else {}),
     "score_divisor": Value(_score_divisor, lambda value, _: {"score_scalar": value}),
     "score_multiplier": Value(lambda spec: _score_divisor(spec) ** -0.5, _read_score_multiplier),
+    "q_scaling": Value(lambda spec: (_score_divisor(spec) / typical(spec, "head_size")) ** 0.5, _read_q_scaling),
+    "scales_head_input": Value(lambda spec: spec.logit_divisor != 1, _read_head_scaling),  # by hidden ** -0.5
     "latent_kv_heads": Value(lambda spec: typical(spec, "heads"), _read_latent_kv_heads),
     "query_head_size": Value(lambda spec: typical(spec, "nope_size") + typical(spec, "rotated_size")),
     "stated_clamp": Value(_stated_clamp, lambda value, _: {"clamp": value}),

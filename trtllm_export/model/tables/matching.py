@@ -36,7 +36,7 @@ def unmet_where_present(spec: ModelSpec, conditions: Conditions) -> list[str]:
 def inexpressible(architecture: Architecture, format: str, spec: ModelSpec) -> list[str] | None:
     """In words, each thing that the target would silently get wrong; None if the architecture has no such target."""
     target = architecture.target(format)
-    if target is None:
+    if target is None or (format == "hf" and spec.stack != "causal"):  # a folder is written from one stack
         return None
     lost = dict.fromkeys([*unmet_where_present(spec, target.allows), *_lost_settings(target, format, spec)])
     return [
@@ -130,7 +130,7 @@ def require_expressible(architecture: Architecture, format: str, spec: ModelSpec
     if wrong is not None:
         cause = f"{tool}'s {architecture.name} class cannot express {listing(wrong, 'and')}."
     elif spec.stack != "causal":
-        cause = f"NeMo's T5 differs from {tool}'s in its biases, norms and scaling."
+        cause = f"T5 models are only read in {tool}'s form."
     elif format == "hf":
         facts = ["norm", "positions", "activation", "gated", "mlp_bias"]
         cause = f"{tool} has no class with {describe_facts(spec, facts)}."

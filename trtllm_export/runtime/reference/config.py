@@ -57,6 +57,7 @@ class GraphConfig(ModelConfig, kw_only=True):
     has_attention_qkvo_bias: bool = False
     has_mlp_bias: bool = False
     has_lm_head_bias: bool = False
+    rescale_before_lm_head: bool = False
     has_model_final_layernorm: bool = False
     layernorm_type: int = 0
     mlp_type: int = 0

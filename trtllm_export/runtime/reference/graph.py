@@ -316,6 +316,7 @@ class _GraphReader:
             "out_bias": c.has_attention_qkvo_bias,
             "mlp_bias": c.has_mlp_bias,
             "head_bias": decoder and c.has_lm_head_bias,
+            "logit_divisor": math.sqrt(c.hidden_size) if decoder and c.rescale_before_lm_head else 1.0,
             "scaled_embedding": c.has_embedding_scale,
             "score_scalar": self.head_size * c.q_scaling**2,
             "positions": "relative" if c.relative_attention else "learned",

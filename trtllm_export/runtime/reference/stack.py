@@ -110,7 +110,9 @@ class ReferenceStack:
         return self.stages[-1].norm("transformer.ln_f", self.spec.hidden)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        return self.last_norm(hidden)
+        """The input of the head."""
+        normed = self.last_norm(hidden)
+        return normed if self.spec.logit_divisor == 1 else normed / self.spec.logit_divisor
 
     @cached_property
     def head(self) -> Linear:

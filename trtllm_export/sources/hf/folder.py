@@ -12,6 +12,7 @@ from trtllm_export.model.tables.slots import EMBEDDING, HEAD, entries
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.hf.config import describe_hf
 from trtllm_export.sources.hf.quantization import dequantized, read_quantization
+from trtllm_export.sources.hf.t5 import describe_t5
 from trtllm_export.sources.hf.weights import read_hf_weights
 from trtllm_export.sources.source import Contents, Document, Source
 from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
@@ -59,6 +60,9 @@ class HuggingFace(Source):
         quantization = read_quantization(self.folder, fields.get("quantization_config", Any, None))
         refuse_adapter_beside(self.folder)
         stated_file = fields.get("transformers_weights", str, None)
+        if fields.get("model_type", str) == "t5":
+            weights = self.read_weights(stated_file)
+            return Contents(describe_t5(fields, tables, weights.tensors), weights, weights.tensors, "hf")
         description = describe_hf(fields, tables)
         weights = self.read_weights(stated_file)
         assert description.architecture is not None

@@ -13,7 +13,7 @@ WEIGHT_BITS = {"W8A16": 8, "W4A16": 4}  # of the weight-only algorithms
 NEUTRAL_KEYS = {
     **dict.fromkeys(["residual_mlp", "fc_after_embed", "use_logn_attn", "inner_layernorm", "norm_before_bmm1"], False),
     **dict.fromkeys(["apply_residual_connection_post_layernorm", "has_embedding_layernorm"], False),
-    **dict.fromkeys(["rescale_before_lm_head", "type_vocab_size", "layernorm_position", "layer_idx_offset"], False),
+    **dict.fromkeys(["type_vocab_size", "layernorm_position", "layer_idx_offset"], False),
     **dict.fromkeys(["use_input_layernorm_in_first_layer", "use_last_layernorm", "residual_scaling"], True),
     **dict.fromkeys(["embedding_multiplier", "attention_multiplier", "residual_multiplier"], 1),
     "output_multiplier_scale": 1,

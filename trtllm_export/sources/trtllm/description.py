@@ -16,7 +16,9 @@ from trtllm_export.sources.trtllm.config import NEUTRAL_KEYS, ModelConfig
 # Keys that change the mathematics, with the values that a class whose table does not read them may have.
 _PLAIN: dict[str, tuple[Any, ...]] = {
     **{key: (value,) for key, value in NEUTRAL_KEYS.items()},
-    **dict.fromkeys(["qk_layernorm", "apply_query_key_layer_scaling", "lm_head_bias"], (False,)),
+    **dict.fromkeys(
+        ["qk_layernorm", "apply_query_key_layer_scaling", "lm_head_bias", "rescale_before_lm_head"], (False,)
+    ),
     **dict.fromkeys(["rotary_pct", "q_scaling", "embedding_scale", "num_labels"], (1,)),
     **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"], (0,)),
     **dict.fromkeys(["rotary_scaling", "longrope_short_mscale", "longrope_long_mscale"], ()),
