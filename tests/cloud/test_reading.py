@@ -13,6 +13,7 @@ from benchmarks import s3
 from benchmarks.s3 import Answer
 from benchmarks.synthetic import LAYERS, Model, write_zarr
 from tests.conversion.helpers import TINY, contents, export, invoke, make, packed, unpacked
+from tests.conversion.test_peft_adapters import saved_base, train
 from tests.support import LLAMA_NEMO1, LLAMA_NEMO2, SAMPLES
 from trtllm_export import ExportError, convert, generate, inspect, verify
 from trtllm_export.storage import remote
@@ -69,6 +70,13 @@ def test_an_adapter_and_a_tokenizer(store, tmp_path):
         verify(ours, LLAMA_NEMO2)
     assert not store.proxy.log
     assert verify(ours, LLAMA_NEMO2, lora=urls["lora"]).passed
+
+
+def test_dora_from_peft(store, tmp_path):
+    base, lora = tmp_path / "base", tmp_path / "lora"
+    train(saved_base(base, "gpt2"), lora, use_dora=True, target_modules="all-linear")
+    ours = convert(store.upload(base), tmp_path / "remote", lora=store.upload(lora), tp=2).out
+    assert contents(ours, MANIFEST) == contents(convert(base, tmp_path / "local", lora=lora, tp=2).out, MANIFEST)
 
 
 @pytest.mark.parametrize("format", ["trtllm", "hf"])

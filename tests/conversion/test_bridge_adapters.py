@@ -96,8 +96,5 @@ def test_peft_adapters_add_up_to_the_same(family, tmp_path):
 def test_what_cannot_be_carried_over_is_named(tmp_path):
     args, out, options = FAMILIES["deepseek_v3"], tmp_path / "out", ("--no-tokenizer", "--format", "hf")
     values = random_values(args)
-    base = write_torch_dist(tmp_path / "base", args, values)
-    write_adapter(tmp_path / "experts", args, values, LINEAR.search)
-    assert_refused(base, out, "routed experts", options=(*options, "--lora", tmp_path / "experts"))
     write_adapter(tmp_path / "biases", args, values, lambda it: is_dense_linear(it) or "expert_bias" in it)
     assert_refused(tmp_path / "biases", out, "router.expert_bias", "--lora", options=options)

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -16,12 +15,6 @@ from trtllm_export import convert
 
 def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config_of(folder) | changes))
-
-
-def test_an_adapter_beside_a_model_is_not_ignored(tmp_path):
-    model = save_random_model("llama", tmp_path / "source", tokenizer=None)
-    get_peft_model(model, LoraConfig(r=2, init_lora_weights=False)).save_pretrained(tmp_path / "source")
-    assert_refused(tmp_path / "source", tmp_path / "out", "adapter_config.json")
 
 
 @pytest.mark.skipif(not IS_TRANSFORMERS_5, reason="only transformers 5 stacks experts")

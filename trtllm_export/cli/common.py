@@ -74,7 +74,7 @@ def parse_ranks(ctx: click.Context, param: click.Parameter, text: str | None) ->
 source_options = option_group(
     click.option("--tokenizer", metavar="PATH", help="A tokenizer file, folder or hub name, in place of the source's."),
     click.option("--no-tokenizer", is_flag=True, help="Go without a tokenizer, keeping every embedding row."),
-    click.option("--lora", metavar="ADAPTER", help="A NeMo LoRA adapter to merge into the weights."),
+    click.option("--lora", metavar="ADAPTER", help="A PEFT, NeMo or Bridge adapter to merge into the weights."),
     click.option(
         "--set",
         "overrides",

@@ -60,7 +60,8 @@ def _rows(report: "Inspection") -> Iterator[tuple[str, str]]:
     yield "Format", f"{_FORMATS[report.format]}, {report.storage}"
     kind = f"{report.model_type} ({report.family} family)" if report.family else report.model_type
     if adapter := report.adapter:
-        kind = f"LoRA adapter of rank {adapter['rank']} and alpha {adapter['alpha']:g} for {kind}"
+        method = adapter.get("method", "LoRA")
+        kind = f"{method} adapter of rank {adapter['rank']} and alpha {adapter['alpha']:g} for {kind}"
     if report.parameters:
         kind += f", {report.parameters:,} parameters"
     if report.active_parameters not in (None, report.parameters):
@@ -68,7 +69,14 @@ def _rows(report: "Inspection") -> Iterator[tuple[str, str]]:
     yield "Model", kind
     if report.encoder_spec:
         yield "Encoder", _sizes(report.encoder_spec)
-    yield "Decoder" if report.encoder_spec else "Sizes", _sizes(report.spec, has_vocabulary=not adapter)
+    if report.spec:
+        yield "Decoder" if report.encoder_spec else "Sizes", _sizes(report.spec, has_vocabulary=not adapter)
+    for label, key in (("Adapts", "modules"), ("Replaces", "replaces")):
+        if adapter and adapter.get(key):
+            yield label, ", ".join(adapter[key])
+    for label, key in (("Ranks", "rank_pattern"), ("Alphas", "alpha_pattern")):
+        if adapter and adapter.get(key):
+            yield label, ", ".join(f"{value:g} for {pattern}" for pattern, value in adapter[key].items())
     if "norm" in report.spec:
         yield "Layers", _mathematics(report.spec)
         if pattern := _pattern(report.spec):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -97,7 +98,13 @@ class Converter:
     """Making one opens the source, plans the export and refuses bad options. No weight is read until `write`."""
 
     def __init__(
-        self, source: PathArg, out: PathArg, overwrite: bool, options: ConvertOptions, for_engine: bool = False
+        self,
+        source: PathArg,
+        out: PathArg,
+        overwrite: bool,
+        options: ConvertOptions,
+        for_engine: bool = False,
+        adapters: Sequence[PathArg] = (),
     ) -> None:
         check_options(options, ConvertOptions)
         is_archive, ranks = options.get("format") == "nemo", options.get("ranks")
@@ -119,6 +126,11 @@ class Converter:
                 "--dtype float32 keeps them."
             )
         plan = _plan(checkpoint, select(self.options, TargetOptions), self.staging.store)
+        if adapters:
+            from trtllm_export.commands.attaching import attach_adapters
+
+            with self.versions.watching():
+                attach_adapters(adapters, checkpoint, plan, self.staging.scratch)
         _check_places(checkpoint, self.staging, options)
         self.conversion = Conversion(
             as_place(out), checkpoint, plan, _share_of(plan, options), self.staging.free_bytes()

@@ -111,11 +111,12 @@ def export(
         return _build_only(ready, versions, engine, options, overwrite, status)
 
     is_hf = options.get("format") == "hf"
-    if is_hf and (given := _given(select(options, BuildOptions))):
+    if is_hf and (given := _given({**select(options, BuildOptions), "adapters": None})):
         raise ExportError(f"--format hf has no engine, so {given} would do nothing", "Leave one or the other out.")
     result = Export(inside(out, "checkpoint"), None if no_engine or is_hf else _engine_place(out, engine_folder))
     # With --no-engine too: a later run may build from the same checkpoint.
-    converter = Converter(source, result.checkpoint, overwrite, select(options, ConvertOptions), for_engine=not is_hf)
+    attached = options.get("adapters", ()) if is_hf else ()
+    converter = Converter(source, result.checkpoint, overwrite, select(options, ConvertOptions), not is_hf, attached)
     if converter.conversion.checkpoint.adapter:
         raise ExportError(f"{source} is an adapter", "Export its base model, with --lora or --adapter.")
     done = read_steps(out)

@@ -22,10 +22,13 @@ from trtllm_export.model.tables.matching import TARGETS, require_expressible
 from trtllm_export.model.tables.slots import EMBEDDING, Slot
 from trtllm_export.sources.checkpoint import Checkpoint, open_located
 from trtllm_export.sources.export_folder import checkpoint_in
+from trtllm_export.sources.hf.peft_folder import Peft, PeftAdapter, read_peft
 from trtllm_export.sources.locate import locate
+from trtllm_export.sources.tokenizers.folders import VOCABULARY_FILES
 from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint
 from trtllm_export.sources.trtllm.source import Trtllm
 from trtllm_export.storage.pickles import paused_collection
+from trtllm_export.storage.tensors import Weights
 from trtllm_export.storage.versions import Versions
 from trtllm_export.targets.nemo import require_nemo_form
 
@@ -73,10 +76,9 @@ def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
         location = locate(source)
         if location.kind is Trtllm:
             return _inspect_converted(Trtllm(location.folder).as_stored())
+        if location.kind is Peft:
+            return _inspect_peft(read_peft(location.folder))
         checkpoint = open_located(location, source, None, options)
-    stored: Counter[str] = Counter()
-    for tensor in checkpoint.weights.tensors.values():
-        stored[tensor.dtype] += tensor.size
     report = Inspection(
         checkpoint.label,
         checkpoint.format,
@@ -86,7 +88,7 @@ def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
         _settings(checkpoint.spec),
         family=checkpoint.family,
         encoder_spec=_settings(checkpoint.stacks["encoder"].spec) if "encoder" in checkpoint.stacks else None,
-        stored_bytes=dict(stored),
+        stored_bytes=_stored_bytes(checkpoint.weights),
         quantization=checkpoint.weights.quantization,
         ignored_tensors=dict(Counter(checkpoint.weights.ignored.values())),
         unknown_fields=checkpoint.unknown_fields,
@@ -99,6 +101,8 @@ def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
         report.tokenizer = facts | {"chat_template": tokenizer.has_chat_template} | ids
     if adapter := checkpoint.adapter:
         report.adapter = {"rank": adapter.rank, "alpha": adapter.alpha, "base": adapter.base}
+        if adapter.method != "LoRA":
+            report.adapter["method"] = adapter.method
         report.parameters = sum(prod(tensor.shape) for tensor in checkpoint.weights.tensors.values())
         report.notes.append("Merge this adapter into its base with --lora, or make a PEFT adapter with --format hf.")
     else:
@@ -106,6 +110,35 @@ def inspect(source: PathArg, **options: Unpack[SourceOptions]) -> Inspection:
         report.targets = {format: _refusal(checkpoint, format) for format in (*TARGETS, "nemo")}
         report.problems += [str(checkpoint.missing_tokenizer)] if checkpoint.missing_tokenizer else []
     return report
+
+
+def _stored_bytes(weights: Weights) -> dict[str, int]:
+    stored: Counter[str] = Counter()
+    for tensor in weights.tensors.values():
+        stored[tensor.dtype] += tensor.size
+    return dict(stored)
+
+
+def _inspect_peft(adapter: PeftAdapter) -> Inspection:
+    config, weights = adapter.config, adapter.weights
+    base = config.base_model_name_or_path or None
+    return Inspection(
+        str(adapter.folder),
+        Peft.format,
+        weights.storage,
+        base or "a model that it does not name",
+        weights.main_dtype,
+        {},
+        parameters=sum(prod(tensor.shape) for tensor in weights.tensors.values()),
+        stored_bytes=_stored_bytes(weights),
+        tokenizer={"origin": str(adapter.folder)} if any(map(adapter.folder.file, VOCABULARY_FILES)) else None,
+        adapter={"rank": config.r, "alpha": config.lora_alpha, "base": base, "method": adapter.method}
+        | {"rank_pattern": config.rank_pattern, "alpha_pattern": config.alpha_pattern}
+        | {"modules": sorted({module.rpartition(".")[2] for module, _ in adapter.pieces})}
+        | {"replaces": sorted({".".join(name.split(".")[-2:]) for name in adapter.whole})},
+        unknown_fields=adapter.unknown_fields,
+        notes=["Merge this adapter into its base with --lora. `inspect BASE --lora ADAPTER` checks that it fits."],
+    )
 
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:

@@ -9,11 +9,14 @@ from pathlib import Path
 from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg
+from trtllm_export.deploy.serving.adapters import adapter_folder, attached_adapters, lora_config
 from trtllm_export.deploy.serving.deployment import deployable_in, open_deployment
 from trtllm_export.deploy.serving.llm_options import LlmOptions
 from trtllm_export.deploy.upstream import process
 from trtllm_export.deploy.upstream.process import Status, quiet
 from trtllm_export.deploy.upstream.toolchain import IMAGE, find_tool, release
+from trtllm_export.storage.documents import read_json
+from trtllm_export.storage.files import File
 
 
 @normalises_arguments
@@ -46,11 +49,15 @@ def serve(
             loading = [*_engine_backend(tool.version), "--tokenizer", str(hub_folder)]
             for limit in ("max_batch_size", "max_num_tokens"):  # its own defaults may be above the engine's
                 loading += [f"--{limit}", str(getattr(engine.limits, limit))]
-            if engine.adapters:
-                first = {"lora_name": "0", "lora_int_id": 0, "lora_path": str(deployment.path / "lora/0")}
-                status(f'note: A request gets the base model unless it has "lora_request": {json.dumps(first)}.')
+            adapters = [deployment.path / adapter_folder(number) for number in range(engine.adapters)]
         else:
             loading = ["--backend", "pytorch", "--tp_size", str(deployment.tp), "--pp_size", str(deployment.pp)]
+            if adapters := attached_adapters(deployment.path):
+                config = read_json(File.at(deployment.path / "config.json"))
+                options.file["lora_config"] = lora_config(adapters, config) | options.section("lora_config")
+        for number, adapter in enumerate(adapters):
+            request = {"lora_name": str(number), "lora_int_id": number, "lora_path": str(adapter)}
+            status(f'note: A request gets the base model unless it has "lora_request": {json.dumps(request)}.')
         command = [*tool.command, str(deployment.path), *loading, f"--host={host}", f"--port={port}"]
         command += options.as_flags(scratch)
         status(shlex.join(command))

@@ -109,12 +109,14 @@ def _compare(
             check_engine(verifier, Path(model), with_adapter=bool(options.get("lora")))
             return
         exported = read_manifest(against)
+        opened = open_model(model, ours, "float32", preferred_format(facing=against))
         history = History(
-            merged=any(side.get("lora") for side in (ours, theirs, recorded, exported.options if exported else {})),
+            merged=any(side.get("lora") for side in (recorded, exported.options if exported else {}))
+            or any(side.source and side.source.merged for side in (opened, original)),
             model_is_export=is_source_of(against, manifest),
             original_is_export=exported is not None,
         )
-        verifier.check_model(open_model(model, ours, "float32", preferred_format(facing=against)), history, progress)
+        verifier.check_model(opened, history, progress)
 
 
 def _manifest_of(model: PathArg) -> Manifest | None:

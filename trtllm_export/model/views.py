@@ -31,10 +31,20 @@ class LowRank:
     factor: float
 
 
+@dataclass(frozen=True, eq=False)
+class Magnitudes:
+    """DoRA: each row of `directions` is scaled to the length that `lengths` gives it."""
+
+    directions: View
+    lengths: View
+
+
 class Update(NamedTuple):
     low_rank: LowRank
     row: int  # where its corner lies in the stored tensor
     column: int
+    magnitudes: Magnitudes | None = None
+    by_column: bool = False  # whether they are for the stored tensor's columns
 
 
 class Part(Struct, frozen=True):
@@ -102,12 +112,15 @@ class View(NamedTuple):
             parts.append(replace(part, arithmetic=arithmetic))
         return self._replace(parts=tuple(parts))
 
-    def add(self, low_rank: LowRank) -> View:
+    def add(self, low_rank: LowRank, lengths: View | None = None) -> View:
+        """With `lengths`, each row of the sum is then scaled to its length."""
+        magnitudes = Magnitudes(self.add(low_rank), lengths) if lengths else None
         flipped = LowRank(low_rank.right.transpose(), low_rank.left.transpose(), low_rank.factor)
         parts = []
         for part in self.parts:
             top, left = (part.left, part.top) if part.transposed else (part.top, part.left)
-            update = Update(flipped if part.transposed else low_rank, part.rows.start - top, part.columns.start - left)
+            corner = part.rows.start - top, part.columns.start - left
+            update = Update(flipped if part.transposed else low_rank, *corner, magnitudes, part.transposed)
             parts.append(replace(part, update=update))
         return self._replace(parts=tuple(parts))
 
@@ -141,6 +154,17 @@ def _continues(above: Part, below: Part, offset: int) -> bool:
 def fuse(views: Sequence[View], groups: int = 1) -> View:
     """Each view is cut into `groups` slices: all the first slices, then all the second, and so on."""
     return one_below_another([view.row_shard(group, groups) for group in range(groups) for view in views])
+
+
+def with_one_right(updates: Sequence[LowRank]) -> tuple[list[View], View]:
+    """The same products, from a left for each and one right for all. Their ranks add up, unless they have one."""
+    if all(update.right is updates[0].right for update in updates):
+        return [update.left for update in updates], updates[0].right
+    right, lefts, top = one_below_another([update.right for update in updates]), [], 0
+    for update in updates:
+        lefts.append(update.left.transpose().take_rows(range(-top, right.height - top)).transpose())
+        top += update.right.height
+    return lefts, right
 
 
 def alternate(views: Sequence[View]) -> View:

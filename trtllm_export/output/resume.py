@@ -155,7 +155,7 @@ class ExportJob:
         found = DiskFolder(self._home).file(file.path)
         if self._identity.in_place and found and self.staging.checksums.difference(found, record):
             raise in_the_way(self.staging.label, [file.path])
-        destination.parent.mkdir(exist_ok=True)
+        destination.parent.mkdir(parents=True, exist_ok=True)
         self.place(file).replace(destination)
         _write(self._record_path(file), _Finished(self._identity, record, Version.of(destination), self._stamp))
 

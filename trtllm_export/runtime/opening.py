@@ -26,7 +26,7 @@ from trtllm_export.runtime.reference.stack import ReferenceRunner, ReferenceStac
 from trtllm_export.runtime.tensors import Tensors, file_tensors, planned_tensors, stored_tensors
 from trtllm_export.sources import hub
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
-from trtllm_export.sources.hf.folder import refuse_adapter_beside
+from trtllm_export.sources.hf.peft_folder import Peft
 from trtllm_export.sources.hf.quantization import read_quantization
 from trtllm_export.sources.hf.weights import read_hf_weights
 from trtllm_export.sources.quantized import find_quantized
@@ -114,7 +114,6 @@ class TransformersBackend:
 
     @staticmethod
     def of_files(folder: Folder, document: dict[str, Any], tables: Sequence[Architecture]) -> "TransformersBackend":
-        refuse_adapter_beside(folder)
         config, quantization = (
             load_config(document, folder),
             read_quantization(folder, document.get("quantization_config")),
@@ -198,7 +197,7 @@ def refuse_weight_options(path: PathArg, options: SourceOptions) -> None:
 def _runnable_hf_config(path: Place, options: SourceOptions, tables: Sequence[Architecture]) -> dict[str, Any] | None:
     """The config of a folder that goes to transformers as it lies, and not through this package's reader."""
     file = folder_at(path).file("config.json")
-    if file is None or weight_options(options | {"model_map": None}):
+    if file is None or weight_options(options | {"model_map": None}) or Peft.detect(folder_at(path)):
         return None
     document = read_json(file)
     model_type = document.get("model_type")

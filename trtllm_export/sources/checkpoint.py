@@ -13,19 +13,23 @@ from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.base.dtypes import FLOATS
 from trtllm_export.base.errors import ExportError
 from trtllm_export.base.options import PathArg, SourceOptions, check_options
-from trtllm_export.model.stacks import Adapter, Model, Stack
+from trtllm_export.model.stacks import Model, Stack
 from trtllm_export.model.tables.loading import built_in_architectures, load_model_map
 from trtllm_export.model.tables.matching import choose_architecture
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.model.tables.slots import EMBEDDING
 from trtllm_export.sources.adapters.lora import is_adapter, merge_adapter, read_adapter
+from trtllm_export.sources.adapters.peft_merge import PeftMerger
 from trtllm_export.sources.binding import Binder
+from trtllm_export.sources.hf.peft_folder import Peft, PeftAdapter, read_peft
 from trtllm_export.sources.locate import canonical_name, locate
 from trtllm_export.sources.runs import Location
 from trtllm_export.sources.sizes import doubt_about_window_order, vocabulary_size, with_context, with_window
 from trtllm_export.sources.source import Source
-from trtllm_export.sources.stored import Stored, find_stored, read_located
+from trtllm_export.sources.stored import Stored, read_located
 from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer
+from trtllm_export.sources.tokenizers.folders import read_folder
+from trtllm_export.sources.tokenizers.generation import merge_generation
 from trtllm_export.storage.pickles import paused_collection
 from trtllm_export.storage.tensors import StoredTensor, Weights
 from trtllm_export.storage.versions import Versions
@@ -68,7 +72,7 @@ class Checkpoint(Model):
     weights: Weights = field(repr=False)
     tokenizer: Tokenizer | None = None
     missing_tokenizer: ExportError | None = field(default=None, repr=False)  # why there is none, unless by choice
-    merged: Adapter | None = None
+    merged: bool = False  # with an adapter
     unknown_fields: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -116,12 +120,22 @@ def open_located(location: Location, path: PathArg, scratch: Path | None, option
     else:
         _bind(checkpoint, stored, options)
     trained = [stored]
-    if lora := options.get("lora"):
-        trained.append(find_stored(lora, {}, built_in_architectures(), scratch))
-        checkpoint.merged = adapter = merge_adapter(trained[-1], stored, checkpoint.last_stack, overrides)
+    lora = locate(given, scratch) if (given := options.get("lora")) else None
+    beside = stored.source.folder if stored.contents.naming == "hf" and Peft.detect(stored.source.folder) else None
+    if beside and lora and str(lora.folder) != str(beside):
+        raise ExportError(
+            f"{checkpoint} holds an adapter already, in adapter_config.json",
+            "Convert it with --format hf first, and merge --lora into the result.",
+        )
+    if peft := beside or (lora.folder if lora and Peft.detect(lora.folder) else None):
+        _merge_peft(checkpoint, read_peft(peft), stored, options)
+    elif lora:
+        trained.append(read_located(lora, {}, built_in_architectures()))
+        adapter = merge_adapter(trained[-1], stored, checkpoint.last_stack, overrides)
+        checkpoint.merged = True
         weights.files += trained[-1].contents.weights.files
         checkpoint.notes.append(
-            f"The LoRA adapter (rank {adapter.rank}, alpha {adapter.alpha:g}) is merged in float32."
+            f"The {adapter.method} adapter (rank {adapter.rank}, alpha {adapter.alpha:g}) is merged in float32."
         )
     doubts = (doubt_about_window_order(it, checkpoint.spec, stored.source, overrides) for it in trained)
     checkpoint.faults = [*description.faults, *filter(None, doubts)]
@@ -132,6 +146,38 @@ def open_located(location: Location, path: PathArg, scratch: Path | None, option
     window_notes = [] if options.get("sliding_window") else description.window_notes
     checkpoint.notes = [*stored.notes, *window_notes, *description.notes, *checkpoint.notes]
     return checkpoint
+
+
+def _merge_peft(checkpoint: Checkpoint, adapter: PeftAdapter, base: Stored, options: SourceOptions) -> None:
+    if checkpoint.adapter:
+        raise ExportError(f"{checkpoint} is an adapter", "Pass the base model as SOURCE, and the adapter as --lora.")
+    if len(checkpoint.stacks) > 1:
+        raise ExportError(f"{adapter.folder} cannot be merged into T5", "Merge it with peft's merge_and_unload.")
+    before, config, notes = checkpoint.spec, adapter.config, checkpoint.notes
+    PeftMerger(adapter, checkpoint.last_stack, checkpoint).merge()
+    checkpoint.merged = True
+    checkpoint.weights.files += adapter.weights.files
+    checkpoint.unknown_fields += adapter.unknown_fields
+    notes.append(
+        f"The {adapter.method} adapter in {adapter.folder} (rank {config.r}, alpha {config.lora_alpha:g}) "
+        "is merged in float32."
+    )
+    if before.tied and not checkpoint.spec.tied:
+        notes.append("The adapter makes the head differ from the embedding, so they are no longer tied.")
+    if before.vocab != checkpoint.spec.vocab:
+        notes.append(f"The adapter changes the vocabulary from {before.vocab:,} tokens to {checkpoint.spec.vocab:,}.")
+    is_settled = options.get("tokenizer") or options.get("no_tokenizer") or adapter.folder is base.source.folder
+    if not is_settled and (tokenizer := read_folder(adapter.folder)):
+        tokenizer.append_unlisted(checkpoint.spec.vocab)
+        tokenizer.defaults = merge_generation(tokenizer.defaults, base.source.generation(base.document))
+        checkpoint.tokenizer, checkpoint.generation, checkpoint.missing_tokenizer = (
+            tokenizer,
+            tokenizer.generation,
+            None,
+        )
+        notes += ["The tokenizer is the one that was saved with the adapter.", *tokenizer.notes]
+    if checkpoint.tokenizer:
+        notes += checkpoint.tokenizer.check_fit(checkpoint.spec.vocab, checkpoint)
 
 
 def _choose_stacks(stored: Stored, tables: Sequence[Architecture], window: int | None) -> dict[str, Stack]:

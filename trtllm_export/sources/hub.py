@@ -14,7 +14,7 @@ from trtllm_export.storage.requests import StoreError
 
 SCHEME = HUB_SCHEME
 _FILE_SUFFIXES = (".nemo", ".ckpt", ".tar", ".gz", ".qnemo", ".json", ".model", ".txt")
-_WANTED = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "context/*", "weights/*"]
+_WANTED = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "adapter_model.*", "context/*", "weights/*"]
 _UNWANTED = ["onnx/*", "original/*", "runs/*", "coreml/*"]
 
 
@@ -122,7 +122,7 @@ def _from_the_cache(source: str, address: _Address) -> tuple[Folder, str, str | 
 
 
 def _require_model(source: str, folder: Folder, address: _Address) -> None:
-    if not folder.file("config.json") and not folder.folder("context"):
+    if not (folder.file("config.json") or folder.file("adapter_config.json") or folder.folder("context")):
         raise ExportError(
             f"{source} holds no Hugging Face model", f"For a .nemo in it, pass hf://{address.repository}/FILE.nemo."
         )
@@ -140,7 +140,7 @@ def download(source: str) -> Path:
             folder = Path(
                 snapshot_download(repository, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED)
             )
-            if (folder / "config.json").exists() and not any(folder.glob("*.safetensors")):
+            if (folder / "config.json").exists() and not any(folder.glob("model*.safetensors")):
                 snapshot_download(repository, revision=revision, allow_patterns=["pytorch_model*.bin"])
     except Unavailable as error:
         summary = f"{source} is no local path, and could not be fetched from the Hugging Face hub"

@@ -8,6 +8,7 @@ from trtllm_export.base.arguments import STANDARD_INPUT, is_store_url, normalise
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.base.options import PathArg
 from trtllm_export.sources import hub
+from trtllm_export.sources.hf.peft_folder import Peft
 from trtllm_export.sources.kinds import KINDS
 from trtllm_export.sources.megatron.lightning import Lightning
 from trtllm_export.sources.megatron.lm_rank_files import LM_RANK_FILE, LM_RANK_FOLDER
@@ -113,7 +114,7 @@ def _nothing_in(root: Folder) -> ExportError:
         return ExportError(f"{root} has weights but no config", f"Expected {wanted}. Copy the whole checkpoint again.")
     if markers := [name for name in names if name.endswith("-unfinished")]:
         return ExportError(f"{root} holds no finished checkpoint", f"{markers[0]} marks a save that never ended.")
-    configs = listing(dict.fromkeys(kind.config_name for kind in KINDS if kind is not Lightning))
+    configs = listing(dict.fromkeys(kind.config_name for kind in KINDS if kind not in (Lightning, Peft)))
     return ExportError(
         f"{root} is not a NeMo or Hugging Face checkpoint",
         f"Expected {configs}, but it holds {listing(names, 'and', 6) or 'nothing'}.",

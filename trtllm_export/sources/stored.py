@@ -3,14 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 from trtllm_export.base.errors import ExportError, listing
-from trtllm_export.base.options import PathArg
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields, apply_overrides
-from trtllm_export.sources.locate import locate
 from trtllm_export.sources.runs import Location
 from trtllm_export.sources.source import Contents, Document, Source
 
@@ -23,12 +20,6 @@ class Stored:
     contents: Contents
     notes: Sequence[str] = ()  # on how it was found
     commit: str | None = None
-
-
-def find_stored(
-    path: PathArg, overrides: Mapping[str, Any], tables: Sequence[Architecture], scratch: Path | None
-) -> Stored:
-    return read_located(locate(path, scratch), overrides, tables)
 
 
 def read_located(location: Location, overrides: Mapping[str, Any], tables: Sequence[Architecture]) -> Stored:

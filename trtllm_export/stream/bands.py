@@ -7,13 +7,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from isal.isal_zlib import crc32
 
 from trtllm_export.base.dtypes import DTYPES, bits_of
 from trtllm_export.base.errors import ExportError
-from trtllm_export.model.views import Arithmetic, LowRank, Part, View
+from trtllm_export.model.views import Arithmetic, LowRank, Magnitudes, Part, View
 from trtllm_export.storage.checksums import Span, add_span, verify_storage
 from trtllm_export.storage.reading import Array, Reader
 from trtllm_export.storage.tensors import Storage, StoredTensor, overlap
@@ -52,6 +53,7 @@ class _Buffers(threading.local):
 
 
 _buffers = _Buffers()
+_known_scales: WeakKeyDictionary[Magnitudes, Array] = WeakKeyDictionary()
 
 
 class BandReader(Reader):
@@ -71,6 +73,9 @@ class BandReader(Reader):
         for low_rank in {part.update.low_rank for part in parts if part.update}:  # now, while the buffers are free
             b, a = (read_values(view) for view in (low_rank.left, low_rank.right))
             self._factors[low_rank] = b * np.float32(low_rank.factor), a
+        for magnitudes in {part.update.magnitudes for part in parts if part.update}:
+            if magnitudes and magnitudes not in _known_scales:
+                _known_scales[magnitudes] = _row_scales(magnitudes)
         itemsize, columns = DTYPES[tensor.dtype].size, {part.columns for part in parts}
         # A band that is cut into columns is made taller, so that each write is still of a good size.
         height = max(1, BAND_BYTES * min(len(columns), 4) // (tensor.matrix_shape[1] * itemsize))
@@ -115,7 +120,7 @@ class BandReader(Reader):
 
     def _merge(self, bits: Array, part: Part, rows: range) -> Array:
         assert part.update is not None
-        low_rank, top, left = part.update
+        low_rank, top, left, magnitudes, by_column = part.update
         b, a = self._factors[low_rank]
         merged = _buffers.take("merged", bits.shape, "float32")
         convert_bits(bits, part.tensor.dtype, "float32", Arithmetic(), merged)
@@ -126,7 +131,11 @@ class BandReader(Reader):
                 a[:, part.columns.start - left : part.columns.stop - left],
                 out=product,
             )
-            np.add(merged.view(np.float32), product, out=merged.view(np.float32))
+            values = np.add(merged.view(np.float32), product, out=merged.view(np.float32))
+            if magnitudes and by_column:
+                values *= _known_scales[magnitudes][part.columns.start - left : part.columns.stop - left]
+            elif magnitudes:
+                values *= _known_scales[magnitudes][rows.start - top : rows.stop - top, None]
         return merged
 
     def _check(self, peak: float, part: Part, dtype: str) -> None:
@@ -175,6 +184,18 @@ def _encode(tensor: EncodedTensor, rows: range, tensor_scale: float) -> Array:
     return scheme.encode(values, scales, tensor_scale)
 
 
+def _row_scales(magnitudes: Magnitudes) -> Array:
+    """A row may lie in many bands, or in several ranks' files, so its length takes a pass of its own."""
+    squares = np.zeros(magnitudes.directions.height)
+    for part, top, bits in _rendered(magnitudes.directions, "float32"):
+        values = bits.view(np.float32)
+        sums = np.einsum("ij,ij->j" if part.transposed else "ij,ij->i", values, values)
+        first = part.top if part.transposed else part.top + top
+        squares[first : first + len(sums)] += sums
+    lengths = read_values(magnitudes.lengths).reshape(-1)
+    return np.divide(lengths, np.sqrt(squares), out=squares, where=squares > 0).astype(np.float32)
+
+
 def _fits(peak: float, arithmetic: Arithmetic, dtype: str) -> bool:
     return (peak + abs(arithmetic.shift)) * arithmetic.scale < _OVERFLOW.get(dtype, math.inf)
 
@@ -197,9 +218,8 @@ def read_values(view: View) -> Array:
     return assemble(view, "float32").view(np.float32)
 
 
-def assemble(view: View, dtype: str) -> Array:
-    """The whole view in memory, as bits of `dtype`, with its sources' checksums verified."""
-    out = np.zeros((view.height, view.width), bits_of(dtype))
+def _rendered(view: View, dtype: str) -> Iterator[tuple[Part, int, Array]]:
+    """Each band of each part, as it is stored, with the number of its first row within the part."""
     by_tensor: dict[StoredTensor, list[Part]] = defaultdict(list)
     for part in view.parts:
         by_tensor[part.tensor].append(part)
@@ -208,12 +228,18 @@ def assemble(view: View, dtype: str) -> Array:
             for band in reader.bands(tensor, parts, range(tensor.matrix_shape[0])):
                 for part in parts:
                     if rows := overlap(band.rows, part.rows):
-                        place = out[part.top :: part.spacing[0], part.left :: part.spacing[1]]
-                        bits, top = reader.render(band, part, rows, dtype)[0], rows.start - part.rows.start
-                        if part.transposed:
-                            place, bits = place.T, _for_reading_by_columns(bits, dtype)
-                        place[top : top + len(rows), : len(part.columns)] = bits
+                        yield part, rows.start - part.rows.start, reader.render(band, part, rows, dtype)[0]
             reader.verify(tensor.name)
+
+
+def assemble(view: View, dtype: str) -> Array:
+    """The whole view in memory, as bits of `dtype`, with its sources' checksums verified."""
+    out = np.zeros((view.height, view.width), bits_of(dtype))
+    for part, top, bits in _rendered(view, dtype):
+        place = out[part.top :: part.spacing[0], part.left :: part.spacing[1]]
+        if part.transposed:
+            place, bits = place.T, _for_reading_by_columns(bits, dtype)
+        place[top : top + len(bits), : len(part.columns)] = bits
     return out
 
 

@@ -118,7 +118,9 @@ def _wanted(parts: Iterable[Part]) -> list[WantedRows]:
 
 def _with_factors(parts: list[Part]) -> list[Part]:
     updates = {part.update.low_rank for part in parts if part.update}
-    return [*parts, *(part for update in updates for view in (update.left, update.right) for part in view.parts)]
+    views = [view for update in updates for view in (update.left, update.right)]
+    views += [it.lengths for it in {part.update.magnitudes for part in parts if part.update} if it]
+    return [*parts, *(part for view in views for part in view.parts)]
 
 
 def fill(window: list[_Piece], files: int) -> Filled:

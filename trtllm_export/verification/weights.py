@@ -178,13 +178,16 @@ class WeightComparison:
 def pair_weights(
     model: dict[WeightKey, Weight], original: dict[WeightKey, Weight], merged: bool
 ) -> list[WeightComparison]:
-    """`merged`: a LoRA adapter has been added to the layers' matrices."""
+    """`merged`: a LoRA adapter has been added to the matrices."""
     dtypes = {piece.tensor.dtype for weights in (model, original) for it in weights.values() for piece in it.pieces}
     narrow = tuple(dtypes & {torch.bfloat16, torch.float16})
     comparisons = []
     for key in {**model, **original}:
         known = model.get(key) or original[key]
-        leeway = Leeway(merged and known.site is not None, (*narrow, torch.float32) if known.is_norm else ())
+        leeway = Leeway(
+            merged and not known.is_norm and key.parameter == "weight",
+            (*narrow, torch.float32) if known.is_norm else (),
+        )
         ours, theirs = (weights.get(key) or zeros_like(known) for weights in (model, original))
         comparisons.append(WeightComparison(key, ours, theirs, leeway))
         if key.parameter != "bias" and (key in model) != (key in original):

@@ -17,17 +17,17 @@ FILES = ("adapter_config.json", "adapter_model.safetensors")
 MERGE = "Merge it into the weights instead, with `convert --lora`."
 
 # PEFT's name for each module that TensorRT-LLM can adapt, and its own.
-_ATTENTION = {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_dense"}
-_LLAMA = _ATTENTION | {"gate_proj": "mlp_h_to_4h", "up_proj": "mlp_gate", "down_proj": "mlp_4h_to_h"}
-_GPT = _ATTENTION | {"c_fc": "mlp_h_to_4h", "c_proj": "mlp_4h_to_h"}
+ATTENTION = {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_dense"}
+LLAMA = ATTENTION | {"gate_proj": "mlp_h_to_4h", "up_proj": "mlp_gate", "down_proj": "mlp_4h_to_h"}
+_GPT = ATTENTION | {"c_fc": "mlp_h_to_4h", "c_proj": "mlp_4h_to_h"}
 # Not gate_up_proj: the runtime takes it to be as wide as one of its two branches.
-_PHI = {"qkv_proj": "attn_qkv", "o_proj": "attn_dense", "down_proj": "mlp_4h_to_h"}
+PHI = {"qkv_proj": "attn_qkv", "o_proj": "attn_dense", "down_proj": "mlp_4h_to_h"}
 _BRANCHES = {"mlp_h_to_4h", "mlp_gate"}
 MODULES = {  # by how the architecture's name begins; the first that matches counts
-    ("Mixtral", "Qwen3Moe"): _ATTENTION,
-    ("Llama", "Mistral", "Qwen", "Gemma"): _LLAMA,
+    ("Mixtral", "Qwen3Moe"): ATTENTION,
+    ("Llama", "Mistral", "Qwen", "Gemma"): LLAMA,
     ("GPT", "Starcoder", "Nemotron"): _GPT,
-    ("Phi3",): _PHI,
+    ("Phi3",): PHI,
 }
 
 
@@ -60,20 +60,25 @@ def adapter_flags(adapters: Sequence[Path], model: ModelConfig) -> list[str]:
                 f"For {model.architecture} it knows {listing(names, 'and')}.",
                 MERGE,
             )
-        if "o_proj" in targets and (width := model.num_attention_heads * model.head_width) != model.hidden_size:
-            raise ExportError(
-                f"{adapter} adapts o_proj, which TensorRT-LLM cannot attach to this model",
-                f"It takes o_proj's input to be the hidden size, {model.hidden_size}, but the heads make it {width}.",
-                MERGE,
-            )
+        if "o_proj" in targets:
+            check_output_width(adapter, model.num_attention_heads * model.head_width, model.hidden_size)
         _check_tensors(adapter, model)
         modules |= {names[target] for target in targets}
-    if names is _LLAMA and modules & _BRANCHES:
+    if names is LLAMA and modules & _BRANCHES:
         modules |= _BRANCHES  # a fused MLP adapts neither branch unless the engine is built for both
     return [
         *("--lora_plugin", "auto", "--lora_ckpt_source", "hf", "--lora_dir", *map(str, adapters)),
         *("--lora_target_modules", *sorted(modules), "--max_lora_rank", str(max(config.r for config in configs))),
     ]
+
+
+def check_output_width(adapter: object, width: int, hidden: int) -> None:
+    if width != hidden:
+        raise ExportError(
+            f"{adapter} adapts o_proj, which TensorRT-LLM cannot attach to this model",
+            f"It takes o_proj's input to be the hidden size, {hidden}, but the heads make it {width}.",
+            MERGE,
+        )
 
 
 def _read_adapter(path: Path) -> _PeftConfig:
@@ -86,9 +91,7 @@ def _read_adapter(path: Path) -> _PeftConfig:
         **{name: getattr(config, name) for name in ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save")},
     }
     if fields := [name for name, present in unsupported.items() if present]:
-        raise ExportError(
-            f"{file} sets {listing(fields, 'and')}", "Only plain LoRA can be attached. Merge it with peft instead."
-        )
+        raise ExportError(f"{file} sets {listing(fields, 'and')}", "Only plain LoRA can be attached.", MERGE)
     return config
 
 

@@ -11,6 +11,11 @@ def is_transposed(entry: Entry) -> bool:
     return "transposed" in entry.layouts and entry.slots[0].parameter == "weight"
 
 
+def untransposed(entry: Entry) -> Entry:
+    """For what has a row for each output however the weight is stored, such as an adapter's B."""
+    return entry._replace(layouts=[layout for layout in entry.layouts if layout != "transposed"])
+
+
 def slot_shapes(entry: Entry, architecture: Architecture) -> list[Shape]:
     return [slot_shape(architecture.roles[slot.role], slot.parameter, entry.facts) for slot in entry.slots]
 

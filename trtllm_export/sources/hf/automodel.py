@@ -52,7 +52,8 @@ class Automodel(HuggingFace):
     def read_document(self) -> tuple[File, Document]:
         if self.weight_folder.file(_ADAPTER_CONFIG):
             raise ExportError(
-                f"{self} is a {self.title} adapter, which is not supported", "Merge it with peft's merge_and_unload."
+                f"{self} is a {self.title} adapter, not a model",
+                f"Pass its base model as SOURCE, and {self.weight_folder} as --lora.",
             )
         if not self.config_folder.file(self.config_name):
             raise ExportError(

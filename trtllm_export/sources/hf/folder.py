@@ -58,7 +58,6 @@ class HuggingFace(Source):
 
     def read_contents(self, fields: Fields, document: Document, tables: Sequence[Architecture]) -> Contents:
         quantization = read_quantization(self.folder, fields.get("quantization_config", Any, None))
-        refuse_adapter_beside(self.folder)
         stated_file = fields.get("transformers_weights", str, None)
         if fields.get("model_type", str) == "t5":
             weights = self.read_weights(stated_file)
@@ -83,15 +82,6 @@ class HuggingFace(Source):
 
     def find_generation(self, document: Document) -> Document:
         return read_generation(self.config_folder, document)
-
-
-def refuse_adapter_beside(folder: Folder) -> None:
-    if folder.file("adapter_config.json"):
-        raise ExportError(
-            f"{folder} holds a PEFT adapter beside the model, in adapter_config.json",
-            "transformers applies it on loading, so the model alone would be another model.",
-            "Merge it with peft's merge_and_unload, or move adapter_config.json away to have the base model.",
-        )
 
 
 def _under_table_names(

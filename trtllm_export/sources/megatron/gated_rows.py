@@ -7,7 +7,7 @@ from trtllm_export.storage.tensors import StoredTensor, join
 
 _GATED = re.compile(r"(linear_fc1|dense_h_to_4h|hto4h_adapter\.linear_out)\.(weight|bias)$")
 _STACKED = re.compile(r"decoder\.layers\.\D")
-_ADAPTER = "linear_fc1.adapter.linear_out.weight"
+_ADAPTER = re.compile(r"linear_fc1\.adapter\.(?P<branch>adapter_\w+\.)?linear_out\.weight$")
 
 
 def put_gates_first(tensors: dict[str, StoredTensor], ranks: int) -> None:
@@ -24,13 +24,16 @@ def mend_adapter_rows(tensors: dict[str, StoredTensor], gated: bool) -> None:
     """NeMo 2 saves the B of every fc1 adapter as if it were gated, and until March 2025 saved none that way.
 
     The chunks tell which happened: A has one for each rank, and a B that was taken for gated has two.
+    Canonical LoRA's branches are taken for gated too, and DoRA's magnitudes never are.
     """
     for name, b in tensors.items():
-        if name.endswith(_ADAPTER) and (a := tensors.get(name.replace("linear_out", "linear_in"))):
-            ranks = len(a.chunks)
-            if gated and len(b.chunks) == ranks > 1:
+        if name.endswith("linear_fc1.adapter.weight_magnitude") and gated and len(b.chunks) > 1:
+            tensors[name] = transpose_blocks(b, len(b.chunks), 2)
+        elif (match := _ADAPTER.search(name)) and (a := tensors.get(name.replace("linear_out", "linear_in"))):
+            ranks, has_both = len(a.chunks), gated and not match["branch"]
+            if has_both and len(b.chunks) == ranks > 1:
                 tensors[name] = transpose_blocks(b, ranks, 2)
-            elif not gated and len(b.chunks) == 2 * ranks > 2:
+            elif not has_both and len(b.chunks) == 2 * ranks > 2:
                 tensors[name] = transpose_blocks(b, 2, ranks)
 
 

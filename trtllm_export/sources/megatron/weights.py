@@ -74,7 +74,9 @@ def by_layer_and_expert(weights: Weights) -> dict[str, StoredTensor]:
         named = {bare_name(stored_name).replace("experts.local_experts.", "experts."): tensor}
         if match := _STACKED.fullmatch(bare_name(stored_name)):
             named = {f"{match[1]}{i}.{match[2]}": it for i, it in enumerate(_unstack(tensor, limits.LAYERS, "layers"))}
-        if "experts.experts." in stored_name:
+        if ".adapter." in stored_name and all(len(it.shape) < 3 for it in named.values()):  # one for all experts
+            named = {name.replace("experts.experts.", "experts."): it for name, it in named.items()}
+        elif "experts.experts." in stored_name:
             named = {
                 name.replace("experts.experts.", f"experts.{index}."): expert
                 for name, experts in named.items()
