@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from tests.support import LLAMA_NEMO1, LLAMA_NEMO2
+from tests.support import LLAMA_NEMO1, LLAMA_NEMO2, SAMPLES
 from trtllm_export import ExportError, bench, convert, export, generate, inspect, serve
 
 SMALL = {"batch_sizes": [1], "input_lengths": [8], "output_lengths": [4]}
@@ -46,6 +46,14 @@ def test_its_checkpoint_is_inspected_verified_run_and_built(machine, command, tm
     assert "has yet to make an engine" in command("serve", out).stderr
     assert command("build", out, "-o", out / "engine").exit_code == 0
     assert command("serve", out).exit_code == 0
+
+
+def test_other_exports_may_lie_beside_its_own(machine, command, tmp_path):
+    export(LLAMA_NEMO1, out := tmp_path / "out", no_verify=True)
+    convert(SAMPLES / "llama2/lora.nemo", out / "adapters/0", format="hf")
+    assert command("convert", out, "-o", out / "folder", "--format", "hf").exit_code == 0
+    assert command("serve", out).exit_code == 0
+    assert machine.calls("trtllm-serve")[0]["backend"] == "tensorrt"
 
 
 def test_a_run_folder_that_holds_an_export_still_stands_for_the_run(tmp_path):

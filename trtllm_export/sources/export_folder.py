@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from trtllm_export.base.options import PathArg
-from trtllm_export.sources.runs import choose_checkpoint
+from trtllm_export.sources.runs import holds_only_exports
 from trtllm_export.storage.files import DiskFolder
 
 STEPS_NAME = "steps.json"
@@ -19,5 +19,4 @@ def checkpoint_in(path: PathArg) -> PathArg:
 
 def holds_a_source(path: Path) -> bool:
     """An export may have been written into a training run's folder, which still stands for the run."""
-    found = choose_checkpoint(DiskFolder(path))
-    return found is not None and not Path(str(found)).is_relative_to(path / "checkpoint")
+    return not holds_only_exports(DiskFolder(path))

@@ -77,6 +77,10 @@ def choose_checkpoint(root: Folder) -> Location | None:
     return only.location
 
 
+def holds_only_exports(root: Folder) -> bool:
+    return all(candidate.parts and _is_export(candidate.location) for candidate in _walk(root))
+
+
 def _walk(root: Folder) -> Iterator[_Candidate]:
     """Each checkpoint once. Links come last, so that one such as `latest` gives way to the name that it leads to."""
     pending: deque[tuple[Folder, str, tuple[str, ...]]] = deque([(root, "", ())])  # a folder, or a file in it
