@@ -156,7 +156,7 @@ def test_from_bucket_to_bucket_then_replaced_and_verified(mock, tmp_path):
         mock.put(f"folder/{path}", data)
     for name, tp in (("model.nemo", 2), ("folder", 1)):
         run("convert", source := f"{mock.url}/{name}", "-o", out := f"{mock.url}/out", "--tp", tp, "--overwrite")
-        assert mock.contents("out") == contents(convert(source, tmp_path / name, tp=tp).out)
+        assert mock.contents("out") == contents(convert(source, tmp_path / f"tp{tp}", tp=tp).out)
     run("verify", out, "--against", source)
     mock.put("out/notes.txt", b"mine")
     assert "notes.txt" in invoke("convert", source, "-o", out, "--tp", 2, "--overwrite").stderr
