@@ -217,6 +217,7 @@ def test_a_lasting_failure_is_named_without_a_secret(answer, words, store, monke
 def test_mistakes(store, monkeypatch):
     for url, words in {
         store.url("absent.nemo"): "does not exist",
+        store.put("empty.nemo", b""): "its 0 bytes",
         "s3://absent/model": "no such bucket",
         "s3://": "names no object",
         store.url("a//b"): "names no object",

@@ -76,8 +76,9 @@ def test_a_nemo_archive(store, tmp_path):
         convert(LLAMA_NEMO1, url, format="nemo")
     convert(LLAMA_NEMO1, url, format="nemo", overwrite=True)
     assert store.get("out.nemo") == local.read_bytes()
-    with pytest.raises(ExportError, match="not this command's output"):
-        convert(LLAMA_NEMO1, store.upload(LLAMA_NEMO1), format="nemo", overwrite=True)
+    for theirs in (store.upload(LLAMA_NEMO1), store.put("empty.nemo", b"")):
+        with pytest.raises(ExportError, match="not this command's output"):
+            convert(LLAMA_NEMO1, theirs, format="nemo", overwrite=True)
 
 
 def test_from_bucket_to_bucket_in_parts_that_each_fail_once(large, store, tmp_path):
@@ -116,7 +117,8 @@ def test_a_strangers_objects_are_never_replaced(store):
 
     store.put("theirs/rank0.safetensors", b"mine")
     refused("theirs", "not this command's output")
-    refused("theirs/rank0.safetensors", "not this command's output")
+    store.put("single", b"mine")
+    refused("single", "not this command's output")
     convert(LLAMA_NEMO1, store.url("out"))
     store.put("out/notes.txt", b"mine")
     refused("out", "not ours to replace: notes.txt")

@@ -88,7 +88,7 @@ class Bucket:
             return folder
         if refusal:
             raise refusal
-        return None
+        return file
 
     def children(self, prefix: str) -> dict[str, File | None]:
         with self._request(prefix, "listed"):
