@@ -18,6 +18,7 @@ from trtllm_export.runtime.errors import Unloadable
 from trtllm_export.runtime.text.prompts import read_texts, shipped_texts
 from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.quantized import WronglyQuantized
+from trtllm_export.storage.pickles import paused_collection
 from trtllm_export.storage.versions import Versions
 from trtllm_export.verification.results import Verification as Verification
 
@@ -83,7 +84,7 @@ def _compare(
     progress: Progress | None,
     temporary: ExitStack,
 ) -> None:
-    with needs_extra("runtime", "verify"):
+    with needs_extra("runtime", "verify"), paused_collection():
         import torch
 
         from trtllm_export.runtime.opening import open_model
@@ -102,8 +103,9 @@ def _compare(
         )
     with ExitStack() as cleanup, torch.inference_mode():
         ours, theirs = share_options(model, against, options, manifest, result.notes, temporary)
-        original = open_model(against, theirs, "float32", preferred_format(facing=model))
-        verifier = Verifier(original, result, where, texts, tokens, text is not None, max_kl)
+        with paused_collection():  # transformers imports its classes only now
+            original = open_model(against, theirs, "float32", preferred_format(facing=model))
+            verifier = Verifier(original, result, where, texts, tokens, text is not None, max_kl)
         cleanup.callback(verifier.conclude)
         if is_engine(model):
             check_engine(verifier, Path(model), with_adapter=bool(options.get("lora")))
