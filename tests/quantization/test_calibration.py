@@ -9,7 +9,7 @@ from tests.runtime.models import load_transformers
 from trtllm_export import ExportError, convert, open_checkpoint, verify
 from trtllm_export.calibration import inputs
 from trtllm_export.calibration.compensated import CompensatedLayer
-from trtllm_export.calibration.gptq import Compensation, cholesky_, search_scales
+from trtllm_export.calibration.gptq import Compensation, add_moments_, cholesky_, search_scales
 from trtllm_export.calibration.text import calibration_texts
 from trtllm_export.quant.grids import E2M1, E4M3, INT4
 from trtllm_export.quant.schemes import Int4, Nvfp4
@@ -71,6 +71,11 @@ def test_calibration_sees_what_transformers_layers_are_given(original, monkeypat
     torch.testing.assert_close(seen.sites["proj", None].peaks, given[0].abs().amax(0), atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(seen.sites["proj", None].take_moments(), given[0].T @ given[0], atol=1e-2, rtol=1e-3)
     assert seen.cache_peak > 0
+
+
+def test_moments_are_whole_though_one_triangle_is_computed():
+    channels = torch.randn(1100, 9, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(add_moments_(torch.ones(1100, 1100), channels), channels @ channels.T + 1)
 
 
 def test_verify_does_not_judge_on_the_calibration_text():

@@ -41,7 +41,8 @@ class CompensatedLayer:
         moments, factors = None, weight.new_ones(site.width)
         if inputs.tokens >= _FEWEST_TOKENS:
             moments = temper_(inputs.take_moments(), inputs.tokens)
-            factors = self._factors(site, moments.diagonal(), torch.linalg.vector_norm(weight, dim=0).square())
+            weight_energy = torch.stack([rows.square().sum(0) for rows in weight.split(128)]).sum(0)
+            factors = self._factors(site, moments.diagonal(), weight_energy)
             moments.div_(factors).div_(factors[:, None])
         elif site.expert is not None:
             self.barely_reached.add(site.expert)

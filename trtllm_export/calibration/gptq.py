@@ -8,11 +8,11 @@ from torch import Tensor
 
 from trtllm_export.quant.grids import Grid
 from trtllm_export.quant.schemes import Nvfp4, Scheme
-from trtllm_export.runtime.deferred import for_products
 from trtllm_export.runtime.rounding import nearest_, nearest_scales_
 
 _COLUMNS = 128  # whose errors are passed on to the rest in one product
 _PANEL = 256  # columns of the Cholesky factor at once
+_MOMENTS_PANEL = 512
 _NOISE_TOKENS = 1024
 _CACHED_VALUES = 1 << 17
 # A block's scale is tried at these multiples of the one that just holds its largest value. Below 1 that value is
@@ -22,8 +22,21 @@ _INTEGER_TRIALS = [1 - step * 0.05 for step in range(7)]
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.T"""
-    return torch.nn.functional.linear(for_products(a), b).to_dense()
+    """a @ b.T, by oneDNN where it can be. This entry to it copies neither `b`, even if transposed, nor the result."""
+    if a.is_cpu and a.numel() and torch.backends.mkldnn.is_available():
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+        return result
+    return a @ b.T
+
+
+def add_moments_(moments: Tensor, channels: Tensor) -> Tensor:
+    """Adds channels @ channels.T, of which only one triangle need be computed."""
+    for start in range(0, len(channels), _MOMENTS_PANEL):
+        stop = start + _MOMENTS_PANEL
+        panel = product(channels[start:], channels[start:stop])
+        moments[start:, start:stop] += panel
+        moments[start:stop, stop:] += panel[_MOMENTS_PANEL:].T.contiguous()
+    return moments
 
 
 def temper_(moments: Tensor, tokens: int) -> Tensor:
@@ -92,12 +105,12 @@ class Compensation:
     @torch.inference_mode()  # which makes each small operation cheaper
     def round(self, weight: Tensor, steps: Tensor, grid: Grid) -> Tensor:
         """The values on the grid. `steps` has each block's whole scale, as [rows, blocks]."""
-        errors, steps = weight.T[self.order].contiguous(), steps.T.contiguous()  # weights, until they are rounded
+        errors, steps = weight.T.contiguous()[self.order], steps.T.contiguous()  # weights, until they are rounded
         on_grid, order = torch.empty_like(errors), self.order.tolist()
         width = len(errors) // len(steps)
         for stop in range(len(errors), 0, -_COLUMNS):
             start = max(0, stop - _COLUMNS)
-            targets = torch.addmm(errors[start:stop], self.shares[start:stop, stop:], errors[stop:])
+            targets = product(self.shares[start:stop, stop:], errors[stop:].T).add_(errors[start:stop])
             block, shares = errors[start:stop], self.shares[start:stop, start:stop].contiguous()
             for at, column in reversed(list(enumerate(order[start:stop]))):
                 target, step = targets[at].addmv_(block[at + 1 :].T, shares[at, at + 1 :]), steps[column // width]

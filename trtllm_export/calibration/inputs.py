@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.backends import mkldnn
 
 from trtllm_export.base.errors import ExportError
-from trtllm_export.calibration.gptq import product
+from trtllm_export.calibration.gptq import add_moments_
 from trtllm_export.model.sites import Site
 from trtllm_export.quant.declared import Quantization
 from trtllm_export.runtime.interface import LayerStack, Peaks, Probe
@@ -48,7 +48,8 @@ class Inputs:
         moments, self._moments = self._moments, None
         if self._waiting:
             channels, self._waiting = torch.cat(self._waiting).T.contiguous(), []
-            moments = product(channels, channels) if moments is None else moments.add_(product(channels, channels))
+            moments = channels.new_zeros(len(channels), len(channels)) if moments is None else moments
+            add_moments_(moments, channels)
         assert moments is not None
         return moments
 
