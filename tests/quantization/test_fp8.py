@@ -6,8 +6,10 @@ from benchmarks.synthetic import LAYERS, Model, fp8_state
 from tests.conversion.helpers import TINY, assert_refused, config_of, contents, export, make, rank
 from tests.support import LLAMA_NEMO1, LLAMA_NEMO2, SAMPLES
 from trtllm_export import convert
+from trtllm_export.storage import checksums
 
 LINEARS = ["attention.qkv", "attention.dense", "mlp.fc", "mlp.gate", "mlp.proj"]
+WIDE = Model(hidden=256, head_size=64, ffn=256)
 
 
 def saturating_cast(weight, scale):
@@ -140,3 +142,24 @@ def test_refusals_come_before_any_work(source, options, word, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").write_text("\n\n")
     assert_refused(source, tmp_path / "out", word, options=[*options.split(), "--dry-run"])
+
+
+@pytest.mark.parametrize("options", ["--quantize fp8", "--quantize fp8-block --format hf"])
+def test_a_flipped_bit_is_found_while_rounding(options, tmp_path):
+    tensors = WIDE.random_tensors()
+    source = make(tmp_path / "source", WIDE, tensors, extra_state=fp8_state(WIDE, 7.0, 1.75))
+    data = source / "model_weights/__0_0.distcp"
+    raw = bytearray(data.read_bytes())
+    raw[raw.index(tensors[f"{LAYERS}mlp.linear_fc2.weight"][1, -1].view(torch.uint8).numpy().tobytes())] ^= 1
+    data.write_bytes(raw)
+    assert_refused(source, tmp_path / "out", "CRC-32", "linear_fc2", options=["--no-tokenizer", *options.split()])
+
+
+@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"quantize": "fp8-block", "format": "hf"}])
+def test_rounding_reads_nothing_again_for_its_checksum(options, tmp_path, monkeypatch):
+    source, again = make(tmp_path / "source", WIDE, extra_state=fp8_state(WIDE, 7.0, 1.75)), []
+    read = checksums._continue_crc
+    monkeypatch.setattr(checksums, "_continue_crc", lambda file, crc: again.append(file.size) or read(file, crc))
+    monkeypatch.setattr("trtllm_export.stream.bands.BAND_BYTES", 5000)
+    export(source, tmp_path / "out", **options)
+    assert sum(again) < 2 * WIDE.hidden * WIDE.ffn  # one matrix

@@ -88,7 +88,9 @@ def test_block_fp8_is_in_deepseeks_dialect(original, exported):
     assert torch.equal(written[f"{module}weight"].view(torch.uint8), expected.view(torch.uint8))
     inline = config_of(out)["quantization_config"]
     assert (inline["quant_method"], inline["weight_block_size"]) == ("fp8", [128, 128])
-    assert not (out / "hf_quant_config.json").exists()
+    apart = config_of(out, "hf_quant_config.json")["quantization"]
+    assert (apart["quant_algo"], apart["group_size"]) == ("FP8_BLOCK_SCALES", 128)
+    assert apart["exclude_modules"] == inline["modules_to_not_convert"] == ["lm_head"]
 
 
 def test_stacked_experts_stay_stacked_and_transposed(original, exported):
@@ -128,6 +130,7 @@ def test_keep_spares_all_that_is_fused_with_what_it_names(original, exported):
         ("llama", "--quantize nvfp4 --tp 4", ["multiple of 128"]),
         ("qwen3_moe", "--quantize int4 --format hf", ["--keep experts", "--quantize nvfp4"]),
         ("qwen3_moe", "--quantize nvfp4", ["--format hf"]),
+        ("gpt2", "--quantize fp8-block --format hf", ["--format trtllm with --quantize fp8."]),
         ("gpt_oss", "--quantize fp8 --format hf", ["--quantize nvfp4 would work"]),
     ],
 )

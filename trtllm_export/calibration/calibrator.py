@@ -16,6 +16,7 @@ from trtllm_export.calibration.store import Store, Values
 from trtllm_export.calibration.text import calibration_texts, token_rows
 from trtllm_export.model.sites import Site
 from trtllm_export.model.views import one_below_another
+from trtllm_export.output.provenance import source_stamp
 from trtllm_export.output.records import fingerprint, records_of
 from trtllm_export.quant.schemes import Fp8
 from trtllm_export.runtime.text.codec import Codec
@@ -72,7 +73,9 @@ class Calibrator:
 
     def fill(self, planned: str, shared: bool, progress: Progress | None) -> tuple[str, list[str]]:
         """Finish the store, and return its digest and the notes on it. `planned` is the fingerprint of the plan."""
-        store = Store(self.recipe, fingerprint(planned, self.texts, records_of(self.checkpoint.weights.files)))
+        files, is_private = self.checkpoint.weights.files, self.texts is None and not shared
+        source = source_stamp(files) if is_private else records_of(files)
+        store = Store(self.recipe, fingerprint(planned, self.texts, source), is_private)
         with store.opened(shared):
             if left := [layer for layer in self.recipe.files if layer not in store.state.layers]:
                 self._fill(store, left, progress or (lambda *_: None))

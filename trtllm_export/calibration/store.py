@@ -21,6 +21,7 @@ Values = Iterable[tuple[Item, Array | float]]
 
 class _State(msgspec.Struct):
     inputs: str  # a digest of all that the layers' values follow from
+    is_private: bool  # it knows the source only by its stamp, since finding it anew costs no more than a checksum
     layers: dict[int, FileRecord] = {}  # the finished ones
     hidden: FileRecord | None = None  # the text's hidden states after the last of them
     counts: dict[str, int] = {}  # for the report
@@ -31,8 +32,8 @@ def _record(path: Path) -> FileRecord | None:
 
 
 class Store:
-    def __init__(self, recipe: Recipe, inputs: str) -> None:
-        self.recipe, self.state = recipe, _State(inputs)
+    def __init__(self, recipe: Recipe, inputs: str, is_private: bool) -> None:
+        self.recipe, self.state = recipe, _State(inputs, is_private)
         self._state_path = recipe.folder / "state.json"
 
     @property
@@ -60,8 +61,8 @@ class Store:
         if earlier.inputs == self.state.inputs:
             self.state = earlier
             if not self._is_intact():  # files are not synced to disk, so a power cut may leave them short
-                self.state = _State(earlier.inputs)
-        elif shared:
+                self.state = _State(earlier.inputs, earlier.is_private)
+        elif shared and not earlier.is_private:
             raise ExportError(
                 "this export is being calibrated from another source, on another text or with other options",
                 f"Every job needs the same ones. To start afresh, remove {self.recipe.folder} and the output.",

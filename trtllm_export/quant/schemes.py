@@ -52,8 +52,9 @@ class Scheme:
         """As they are stored. Each takes its block's largest magnitude to the end of the grid."""
         if not self.scales_name:
             return None
-        blocks = self._blocks(values).view(np.uint32) & 0x7FFFFFFF  # magnitudes order as their bits do
-        peaks: Array = blocks.max(1).max(-1).view(np.float32)
+        bits = self._blocks(values).view(np.int32)  # magnitudes order as their bits do
+        positive, negative = bits.max(1), bits.view(np.uint32).max(1).view(np.int32) & 0x7FFFFFFF
+        peaks: Array = np.maximum(positive, negative).max(-1).view(np.float32)
         return self.encode_scales(peaks / np.float32(self.grid.highest * tensor_scale))
 
     def encode_scales(self, scales: Array) -> Array:

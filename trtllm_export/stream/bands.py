@@ -6,7 +6,8 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,9 +19,14 @@ from trtllm_export.model.views import Arithmetic, LowRank, Magnitudes, Part, Vie
 from trtllm_export.storage.checksums import Span, add_span, verify_storage
 from trtllm_export.storage.reading import Array, Reader
 from trtllm_export.storage.tensors import Storage, StoredTensor, overlap
-from trtllm_export.stream.casts import convert_bits, is_copy, largest_magnitude
+from trtllm_export.stream.casts import convert_bits, every_value, is_copy, largest_magnitude, look_up
 from trtllm_export.targets.plan import EncodedTensor
 
+if TYPE_CHECKING:
+    from trtllm_export.quant.schemes import Scheme
+
+# Each band of each part, as it is stored, with the number of its first row within the part.
+_Rendered = Iterator[tuple[Part, int, Array]]
 BAND_BYTES = 1 << 20
 _CLASHING_STRIDE = 512  # bytes
 # The smallest magnitudes that round to infinity.
@@ -68,7 +74,7 @@ class BandReader(Reader):
         """Only tiles that a part needs are read, and only the rows that one needs."""
         runs = _merged(overlap(part.rows, within) for part in parts)
         if isinstance(tensor, EncodedTensor):
-            yield from (band for run in runs for band in _encoded_bands(tensor, run))
+            yield from (band for run in runs for band in _encoded_bands(self, tensor, run))
             return
         for low_rank in {part.update.low_rank for part in parts if part.update}:  # now, while the buffers are free
             b, a = (read_values(view) for view in (low_rank.left, low_rank.right))
@@ -158,24 +164,27 @@ class BandReader(Reader):
             verify_storage(storage, name, spans)
 
 
-def _encoded_bands(tensor: EncodedTensor, wanted: range) -> Iterator[Band]:
+def _encoded_bands(reader: BandReader, tensor: EncodedTensor, wanted: range) -> Iterator[Band]:
     tensor_scale = float(read_values(tensor.tensor_scale).item()) if tensor.tensor_scale else 1.0
     whole = tensor.scheme.rows_together
     for rows in cut(tensor.view_rows(wanted), max(1, BAND_BYTES // (2 * tensor.view.width * whole)) * whole):
         made = range(rows.start // tensor.rows_each, -(-rows.stop // tensor.rows_each))
         kept = overlap(made, wanted)
-        bits = _encode(tensor, rows, tensor_scale)[kept.start - made.start : kept.stop - made.start]
+        bits = _encode(reader, tensor, rows, tensor_scale)[kept.start - made.start : kept.stop - made.start]
         yield Band(kept, [OutputBlock(range(bits.shape[1]), bits.view(bits_of(tensor.dtype)), 0.0, None)])
 
 
-def _encode(tensor: EncodedTensor, rows: range, tensor_scale: float) -> Array:
+def _encode(reader: BandReader, tensor: EncodedTensor, rows: range, tensor_scale: float) -> Array:
     """Of these rows of its view."""
     scheme, height = tensor.scheme, tensor.scheme.block[0]
     blocks = range(rows.start // height, -(-rows.stop // height))
     found: list[Any] = [tensor.found.pop(block, None) for block in blocks] if tensor.of_scales else [None]
     if all(scales is not None for scales in found):
         return np.stack(found)
-    values = read_values(tensor.view.take_rows(rows))
+    view = tensor.view.take_rows(rows)
+    if not scheme.scales_name and (dtype := _narrow_dtype(view)):
+        return look_up(_codes_by_bits(scheme, dtype, tensor_scale), _gathered(reader, view, dtype))
+    values = _gathered(reader, view, "float32").view(np.float32)
     scales = scheme.scales(values, tensor_scale)
     if scales is not None and tensor.of_scales:
         return scales
@@ -194,6 +203,28 @@ def _row_scales(magnitudes: Magnitudes) -> Array:
         squares[first : first + len(sums)] += sums
     lengths = read_values(magnitudes.lengths).reshape(-1)
     return np.divide(lengths, np.sqrt(squares), out=squares, where=squares > 0).astype(np.float32)
+
+
+def _narrow_dtype(view: View) -> str | None:
+    """The 16-bit type that holds all of its values exactly, if one does."""
+    dtype = view.parts[0].tensor.dtype
+    is_plain = all((it.tensor.dtype, it.arithmetic, it.update) == (dtype, Arithmetic(), None) for it in view.parts)
+    return dtype if is_plain and DTYPES[dtype].size == 2 else None
+
+
+@lru_cache(maxsize=32)
+def _codes_by_bits(scheme: Scheme, dtype: str, tensor_scale: float) -> Array:
+    with np.errstate(all="ignore"):
+        return scheme.encode(every_value(dtype), None, tensor_scale)
+
+
+def _gathered(reader: BandReader, view: View, dtype: str) -> Array:
+    """In a buffer. Checksums are left to the reader's owner, since a band is only a small part of a storage."""
+    out = _buffers.take("unencoded", (view.height, view.width), dtype)
+    if sum(len(part.rows) * len(part.columns) for part in view.parts) < out.size:
+        out.fill(0)
+    rendered = (it for tensor, parts in _by_tensor(view).items() for it in _rendered_by(reader, tensor, parts, dtype))
+    return _placed(rendered, dtype, out)
 
 
 def _fits(peak: float, arithmetic: Arithmetic, dtype: str) -> bool:
@@ -218,24 +249,34 @@ def read_values(view: View) -> Array:
     return assemble(view, "float32").view(np.float32)
 
 
-def _rendered(view: View, dtype: str) -> Iterator[tuple[Part, int, Array]]:
-    """Each band of each part, as it is stored, with the number of its first row within the part."""
+def _by_tensor(view: View) -> dict[StoredTensor, list[Part]]:
     by_tensor: dict[StoredTensor, list[Part]] = defaultdict(list)
     for part in view.parts:
         by_tensor[part.tensor].append(part)
-    for tensor, parts in by_tensor.items():
+    return by_tensor
+
+
+def _rendered_by(reader: BandReader, tensor: StoredTensor, parts: list[Part], dtype: str) -> _Rendered:
+    for band in reader.bands(tensor, parts, range(tensor.matrix_shape[0])):
+        for part in parts:
+            if rows := overlap(band.rows, part.rows):
+                yield part, rows.start - part.rows.start, reader.render(band, part, rows, dtype)[0]
+
+
+def _rendered(view: View, dtype: str) -> _Rendered:
+    for tensor, parts in _by_tensor(view).items():
         with BandReader() as reader:
-            for band in reader.bands(tensor, parts, range(tensor.matrix_shape[0])):
-                for part in parts:
-                    if rows := overlap(band.rows, part.rows):
-                        yield part, rows.start - part.rows.start, reader.render(band, part, rows, dtype)[0]
+            yield from _rendered_by(reader, tensor, parts, dtype)
             reader.verify(tensor.name)
 
 
 def assemble(view: View, dtype: str) -> Array:
     """The whole view in memory, as bits of `dtype`, with its sources' checksums verified."""
-    out = np.zeros((view.height, view.width), bits_of(dtype))
-    for part, top, bits in _rendered(view, dtype):
+    return _placed(_rendered(view, dtype), dtype, np.zeros((view.height, view.width), bits_of(dtype)))
+
+
+def _placed(rendered: _Rendered, dtype: str, out: Array) -> Array:
+    for part, top, bits in rendered:
         place = out[part.top :: part.spacing[0], part.left :: part.spacing[1]]
         if part.transposed:
             place, bits = place.T, _for_reading_by_columns(bits, dtype)

@@ -38,21 +38,32 @@ def convert_bits(bits: Array, source: str, target: str, arithmetic: Arithmetic, 
         out[...] = bits
         out <<= 16
     elif bits.itemsize == 2:
-        table = _lookup_table(source, target, arithmetic)
-        for start in range(0, bits.size, _LOOKUP_STEP):
-            table.take(bits[start : start + _LOOKUP_STEP], out=out[start : start + _LOOKUP_STEP], mode="wrap")
+        look_up(_lookup_table(source, target, arithmetic), bits, out)
     else:
         _encode(_compute(bits.view(np.float32), arithmetic), target, out)
 
 
+def look_up(table: Array, bits: Array, out: Array | None = None) -> Array:
+    """Both arrays are contiguous."""
+    out = np.empty(bits.shape, table.dtype) if out is None else out
+    indices, results = bits.reshape(-1), out.reshape(-1)
+    for start in range(0, bits.size, _LOOKUP_STEP):
+        table.take(indices[start : start + _LOOKUP_STEP], out=results[start : start + _LOOKUP_STEP], mode="wrap")
+    return out
+
+
+def every_value(dtype: str) -> Array:
+    """The 65,536 that a 16-bit float can hold, by their bits, in float32."""
+    patterns = np.arange(1 << 16, dtype=np.uint32)
+    values = (patterns << 16).view(np.float32) if dtype == "bfloat16" else patterns.astype("<u2").view(np.float16)
+    return values.astype(np.float32)
+
+
 @lru_cache(maxsize=32)
 def _lookup_table(source: str, target: str, arithmetic: Arithmetic) -> Array:
-    """The result for each of the 65,536 values that 16 bits can hold."""
-    patterns = np.arange(1 << 16, dtype=np.uint32)
-    values = (patterns << 16).view(np.float32) if source == "bfloat16" else patterns.astype("<u2").view(np.float16)
-    table = np.empty(patterns.size, bits_of(target))
+    table = np.empty(1 << 16, bits_of(target))
     with np.errstate(all="ignore"):
-        _encode(_compute(values.astype(np.float32), arithmetic), target, table)
+        _encode(_compute(every_value(source), arithmetic), target, table)
     return table
 
 

@@ -21,7 +21,7 @@ from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overla
 from trtllm_export.stream.bands import BandReader, cut
 from trtllm_export.stream.memory import read_planned_bits
 from trtllm_export.stream.sinks import Sink
-from trtllm_export.targets.plan import EncodedTensor, PlannedTensor, WeightFile
+from trtllm_export.targets.plan import EncodedTensor, PlannedTensor, WeightFile, stored_parts
 
 JOB_BYTES = 32 << 20
 ASSEMBLY_BYTES = 16 << 20
@@ -138,7 +138,14 @@ def divide_tensors(tensors: Iterable[Placed]) -> Iterator[Job]:
 
 
 def _units(tensor: StoredTensor, rows: range, routes: list[Route]) -> tuple[Locator, ...]:
-    tiles = (tile for strip in tensor.strips if overlap(strip.rows, rows) for tile in strip.tiles)
     wanted = {(overlap(route.part.rows, rows), route.part.columns) for route in routes}
+    if isinstance(tensor, EncodedTensor):
+        parts = (part for area in wanted for part in stored_parts(Part(tensor, *area)))
+        return tuple({unit for it in parts for unit in _units_within(it.tensor, it.rows, {(it.rows, it.columns)})})
+    return tuple(_units_within(tensor, rows, wanted))
+
+
+def _units_within(tensor: StoredTensor, rows: range, wanted: set[tuple[range, range]]) -> set[Locator]:
+    tiles = (tile for strip in tensor.strips if overlap(strip.rows, rows) for tile in strip.tiles)
     needed = (tile for tile in tiles if any(overlap(tile.rows, r) and overlap(tile.columns, c) for r, c in wanted))
-    return tuple({tile.chunk.source.unit for tile in needed})
+    return {tile.chunk.source.unit for tile in needed}

@@ -1,7 +1,9 @@
 """A plan's tensors in memory instead of in files."""
 
+import math
+
 from trtllm_export.base.dtypes import numpy_dtype
-from trtllm_export.model.views import View
+from trtllm_export.model.views import Arithmetic, View
 from trtllm_export.storage.reading import Array
 from trtllm_export.stream.bands import BandReader, assemble
 from trtllm_export.stream.casts import largest_magnitude
@@ -21,11 +23,16 @@ def read_planned(tensor: PlannedTensor, rows: range | None = None) -> Array:
 
 
 def largest_in(view: View) -> float:
-    """The largest magnitude in the view, before its arithmetic."""
+    """The largest magnitude in the view."""
     largest = 0.0
-    for part in view.parts:
-        with BandReader() as reader:
+    with BandReader() as reader:
+        for part in view.parts:
+            is_as_stored = not part.update and len(part.columns) == part.tensor.matrix_shape[1]
             for band in reader.bands(part.tensor, [part], part.rows):
-                dtype = "float32" if part.update else part.tensor.dtype
-                largest = max(largest, largest_magnitude(reader.render(band, part, band.rows, dtype)[0], dtype))
+                peaks = [block.peak for block in band.blocks]
+                if not (is_as_stored and part.arithmetic == Arithmetic() and math.isfinite(sum(peaks))):
+                    dtype = "float32" if part.update else part.tensor.dtype
+                    peaks = [largest_magnitude(reader.render(band, part, band.rows, dtype)[0], dtype)]
+                largest = max(largest, *peaks)
+        reader.verify(view.parts[0].tensor.name)  # so that the writer need not
     return largest

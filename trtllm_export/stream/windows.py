@@ -22,7 +22,7 @@ from trtllm_export.storage.reading import Array
 from trtllm_export.storage.tensors import SMALL_CHUNK, Storage
 from trtllm_export.stream.jobs import Placed, Scatter, divide_tensors
 from trtllm_export.stream.sinks import Sink
-from trtllm_export.targets.plan import EncodedTensor, PlannedTensor, WeightFile
+from trtllm_export.targets.plan import PlannedTensor, WeightFile, stored_parts
 
 WINDOW_BYTES = 8 << 20  # of the source, and of all its files together
 SINK_BYTES = 160 << 20  # that all sinks together may hold
@@ -30,12 +30,7 @@ SINK_BYTES = 160 << 20  # that all sinks together may hold
 
 def parts_of(tensor: PlannedTensor) -> Sequence[Part]:
     """The stored rectangles that it is made of."""
-    return [stored for part in tensor.content.parts for stored in _stored(part)]
-
-
-def _stored(part: Part) -> Sequence[Part]:
-    encoded = part.tensor
-    return encoded.view.take_rows(encoded.view_rows(part.rows)).parts if isinstance(encoded, EncodedTensor) else [part]
+    return [stored for part in tensor.content.parts for stored in stored_parts(part)]
 
 
 def written_together(files: Sequence[WeightFile], sinks: Sequence[Sink]) -> Iterator[list[int]]:

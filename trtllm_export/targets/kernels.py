@@ -87,7 +87,8 @@ def _format_problem(model: Model, plan: Plan, options: TargetOptions) -> str | N
     has_engine = inexpressible(stack.architecture, "trtllm", stack.spec) == []
     name = _class_of(stack)
     if plan.format == "hf" and has_engine and name and lacks_class({"architectures": [name]}, None):
-        return f"TensorRT-LLM 1.3's PyTorch backend has no {name}. Use --format trtllm."
+        other_mode = " with --quantize fp8" if mode == "fp8-block" else ""
+        return f"TensorRT-LLM 1.3's PyTorch backend has no {name}. Use --format trtllm{other_mode}."
     return None
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trtllm_export.base.dtypes import DTYPES
-from trtllm_export.model.views import View
+from trtllm_export.model.views import Part, View
 from trtllm_export.storage.safetensors import lay_out
 from trtllm_export.storage.tensors import Shape, StoredTensor, Strip
 
@@ -29,9 +30,9 @@ class EncodedTensor(StoredTensor):
     found: dict[int, Any] = field(repr=False)
 
     @staticmethod
-    def pair(name: str, view: View, scheme: Scheme, tensor_scale: View | None) -> tuple[View, View]:
+    def pair(view: View, scheme: Scheme, tensor_scale: View | None) -> tuple[View, View]:
         """The codes, and the scales."""
-        size, found = (view.height, view.width), dict[int, Any]()
+        name, size, found = view.parts[0].tensor.name, (view.height, view.width), dict[int, Any]()
         forms = (scheme.codes_shape(*size), scheme.codes_dtype), (scheme.scales_shape(*size), scheme.scales_dtype)
         codes, scales = (
             EncodedTensor(name, *form, [], scheme.algorithm, view, scheme, tensor_scale, bool(index), found)
@@ -52,6 +53,12 @@ class EncodedTensor(StoredTensor):
     @cached_property
     def strips(self) -> list[Strip]:
         return []
+
+
+def stored_parts(part: Part) -> Sequence[Part]:
+    """The rectangles that are read to make it."""
+    encoded = part.tensor
+    return encoded.view.take_rows(encoded.view_rows(part.rows)).parts if isinstance(encoded, EncodedTensor) else [part]
 
 
 class PlannedTensor(NamedTuple):

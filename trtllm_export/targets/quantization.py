@@ -86,7 +86,7 @@ class Quantizer:
         if key not in self._encoded:
             assert recipe.scheme is not None
             tensor_scale = recipe.stored(recipe.tensor_scale(recipe.site_of[slots[0]]))
-            self._encoded[key] = EncodedTensor.pair(slots[0].role, view, recipe.scheme, tensor_scale)
+            self._encoded[key] = EncodedTensor.pair(view, recipe.scheme, tensor_scale)
         return self._encoded[key]
 
     def cache_scales(self, entry: Entry) -> dict[str, PlannedTensor]:
@@ -136,12 +136,13 @@ class Quantizer:
         """TensorRT-LLM reads hf_quant_config.json. Other loaders read the same from config.json."""
         scheme, excluded = self.recipe.scheme, ["lm_head", *self._unquantised(with_site_only=False)]
         assert scheme is not None
+        algorithms = self._algorithms()
+        apart = {"producer": _PRODUCER, "quantization": algorithms | {"exclude_modules": excluded}}
         inline: dict[str, Any]
         if isinstance(scheme, Fp8Block):  # DeepSeek's dialect, the only one in which experts load
             inline = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
             inline |= {"weight_block_size": list(scheme.block), "modules_to_not_convert": excluded}
-            return {"config.json": config | {"quantization_config": inline}}
-        algorithms = self._algorithms()
+            return {"config.json": config | {"quantization_config": inline}, "hf_quant_config.json": apart}
         groups = {key: algorithms[key] for key in algorithms.keys() & {"group_size"}}
         inline = {"ignore": excluded, "quant_algo": scheme.algorithm, **groups}
         inline |= {"producer": _PRODUCER, "quant_method": "modelopt"}
@@ -151,7 +152,4 @@ class Quantizer:
             inline["config_groups"] = {"group_0": group}
         if self.recipe.kv_cache:
             inline["kv_cache_scheme"] = _STATIC_FLOAT | {"num_bits": 8}
-        return {
-            "config.json": config | {"quantization_config": inline},
-            "hf_quant_config.json": {"producer": _PRODUCER, "quantization": algorithms | {"exclude_modules": excluded}},
-        }
+        return {"config.json": config | {"quantization_config": inline}, "hf_quant_config.json": apart}
