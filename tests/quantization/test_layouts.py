@@ -162,3 +162,18 @@ def test_routers_and_what_latent_attention_takes_apart_are_left_alone(exported):
     assert {f"{LAYER}self_attn.kv_b_proj", f"{LAYER}mlp.gate"} < set(excluded)
     written = tensors_of(out)
     assert all(written[f"{module}.weight"].element_size() > 1 for module in excluded)
+
+
+@pytest.mark.parametrize(("value_size", "dtype"), [(128, torch.float8_e4m3fn), (64, torch.bfloat16)])
+def test_latent_attentions_pieces_are_quantised_only_as_whole_blocks(original, tmp_path, value_size, dtype):
+    sizes = dict.fromkeys(["hidden_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 128)
+    source = original("deepseek_v3", qk_nope_head_dim=128, v_head_dim=value_size, **sizes)
+    out = convert(source, tmp_path / "out", format="hf", quantize="fp8-block").out
+    assert tensors_of(out)[f"{LAYER}self_attn.kv_b_proj.weight"].dtype == dtype
+
+
+def test_a_layer_that_is_wholly_16_bit_is_excluded_by_its_own_name(exported):
+    out = exported("deepseek_v3", "nvfp4", format="hf", keep=("layers.2",))
+    excluded = config_of(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
+    assert [name for name in excluded if name[-1].isdigit()] == ["model.layers.2"]
+    assert "model.layers.2" not in config_of(out)["quantization_config"]["ignore"]

@@ -92,11 +92,15 @@ def test_a_wrong_export_fails_whatever_loss_is_allowed(original, foreign, mode, 
 
 
 @pytest.mark.parametrize(
-    ("options", "tensor"),
-    [(HF, f"{LAYER}mlp.down_proj.pre_quant_scale"), ({"tp": 2}, f"{RANK_LAYER}mlp.gate.prequant_scaling_factor")],
+    ("mode", "options", "tensor"),
+    [
+        ("int4", HF, f"{LAYER}mlp.down_proj.pre_quant_scale"),
+        ("int4", {"tp": 2}, f"{RANK_LAYER}mlp.gate.prequant_scaling_factor"),
+        ("nvfp4", HF, f"{LAYER}self_attn.o_proj.input_scale"),
+    ],
 )
-def test_a_missing_factor_fails(original, foreign, options, tensor):
-    folder = foreign(DENSE, "int4", **options)
+def test_a_missing_factor_fails(original, foreign, mode, options, tensor):
+    folder = foreign(DENSE, mode, **options)
     edit_tensors(folder, lambda tensors: tensors.pop(tensor))
     assert f"lacks {tensor}" in verify_only_faults(folder, original(DENSE)).failures[0]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.base.options import TargetOptions
+from trtllm_export.model.facts import facts_at
 from trtllm_export.model.nemo_names import NEMO_FIELDS
 from trtllm_export.model.sites import Site, sites_of
 from trtllm_export.model.split import Split
@@ -50,7 +51,10 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
         raise ExportError(f"{model} cannot be exported with {option}", cause, advice + smaller)
     scheme = next(scheme for scheme in _SCHEMES[mode] if not scheme or not linears.size_problem(scheme))
     compensated = (options.get("method") or ("gptq" if mode in _FOUR_BITS else "round")) == "gptq"
-    sites, kv_cache = [site for site in linears.sites if mode and _takes(scheme, site)], bool(options.get("kv_cache"))
+    sites, kv_cache = (
+        [site for site in linears.sites if mode and _takes(scheme, site, stack)],
+        bool(options.get("kv_cache")),
+    )
     recipe = Recipe(stack, plan.format, plan.dtype, store, scheme, compensated, kv_cache, sites, linears.stacked)
     if options.get("calibration") and not recipe.needs_inputs and not kv_cache:
         raise ExportError("--calibration would have no effect", f"{option} with --method round runs no text.")
@@ -58,9 +62,12 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
     return recipe
 
 
-def _takes(scheme: Scheme | None, site: Site) -> bool:
-    """Latent attention's kernels multiply by pieces of `kv_up`, which they can only if it is 16-bit or block FP8."""
-    return site.name != "kv_up" or isinstance(scheme, Fp8Block)
+def _takes(scheme: Scheme | None, site: Site, stack: Stack) -> bool:
+    """Latent attention's kernels multiply by pieces of `kv_up`, so those must be 16-bit or whole FP8 blocks."""
+    if site.name != "kv_up":
+        return True
+    facts = facts_at(stack.spec, site.layer)
+    return isinstance(scheme, Fp8Block) and not any(facts[it] % scheme.block[0] for it in ("nope_size", "value_size"))
 
 
 def _class_of(stack: Stack) -> str:
@@ -151,7 +158,7 @@ class _Linears:
 
     def size_problem(self, scheme: Scheme) -> str | None:
         for site, stored in self.entries.items():
-            for entry in stored if _takes(scheme, site) else ():
+            for entry in stored if _takes(scheme, site, self.stack) else ():
                 for side, size, multiple in self._demands(scheme, site, entry):
                     if size % multiple:
                         where = f" at TP {self.split.tp}" if self.split.tp > 1 else ""

@@ -1,5 +1,7 @@
 """The tensors and the config of a quantised export, named and shaped as ModelOpt's are."""
 
+import re
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -127,6 +129,17 @@ class Quantizer:
                     modules += [experts, f"{experts}.*"]
         return list(dict.fromkeys(modules))
 
+    def _plain_layers(self) -> list[str]:
+        """DeepSeek's and GLM's classes choose a layer's kernels by its own name, and not by those of its linears.
+
+        These stay out of config.json, whose readers would take `layers.1` for the start of `layers.10`.
+        """
+        stack, is_quantised = self.recipe.stack, defaultdict[str, bool](bool)
+        for entry in entries(stack.architecture, stack.spec, "hf"):
+            if layer := re.match(r".*?\.layers\.\d+", entry.name):
+                is_quantised[layer[0]] |= entry.slots[0] in self.recipe.site_of
+        return [layer for layer, quantised in is_quantised.items() if not quantised]
+
     def trtllm_config(self) -> dict[str, Any]:
         kept = self._unquantised(with_site_only=True) if self.recipe.sites else []
         excluded = {"exclude_modules": [*_NEVER_QUANTISED_IN_ENGINES, *kept]} if kept else {}
@@ -137,7 +150,10 @@ class Quantizer:
         scheme, excluded = self.recipe.scheme, ["lm_head", *self._unquantised(with_site_only=False)]
         assert scheme is not None
         algorithms = self._algorithms()
-        apart = {"producer": _PRODUCER, "quantization": algorithms | {"exclude_modules": excluded}}
+        apart = {
+            "producer": _PRODUCER,
+            "quantization": algorithms | {"exclude_modules": excluded + self._plain_layers()},
+        }
         inline: dict[str, Any]
         if isinstance(scheme, Fp8Block):  # DeepSeek's dialect, the only one in which experts load
             inline = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}

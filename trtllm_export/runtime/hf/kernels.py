@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trtllm_export.model.sites import FUSED_SITES
 from trtllm_export.quant.declared import Quantization
-from trtllm_export.quant.names import PRE_SCALE, beside
+from trtllm_export.quant.names import INPUT_SCALE, PRE_SCALE, beside
 from trtllm_export.quant.schemes import Fp8
 from trtllm_export.runtime.deferred import Deferred
 from trtllm_export.runtime.errors import Unloadable
@@ -51,6 +51,9 @@ class KernelScales:
         is_fused = site in FUSED_SITES and len(weights) > 1 and not any(".kv_a_proj" in it.name for it in weights)
         if is_fused:
             require_shared_scales(weights, self.tensors.label)
+        for name in (it.quantized.name for it in weights if it.quantized and not it.quantized.input_scale):
+            if self.quantization.of(name.removesuffix(".weight")).quant_algo in ("NVFP4", "NVFP4_AWQ"):
+                self.tensors.require(beside(name, INPUT_SCALE))  # FP8's kernels can do without, but not these
         for weight in (it.quantized for it in weights if it.quantized and it.quantized.scheme.has_pre_scale):
             if is_fused and weight.pre_scale and not weight.input_scale:
                 raise Unloadable(
