@@ -263,7 +263,7 @@ def test_an_unusable_device_is_refused(original):
 def test_without_torch_the_extra_is_named(original, monkeypatch):
     folder = original("llama")
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ExportError, match=r"verify needs torch(.|\n)*\[runtime\]"):
+    with pytest.raises(ExportError, match=r"verify needs torch(.|\n)*runtime extra"):
         verify(folder, folder)
 
 
