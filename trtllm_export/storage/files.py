@@ -58,14 +58,17 @@ class File:
 
     def peek(self, size: int) -> bytes:
         """Up to `size` bytes from the start."""
-        wanted, handle = min(size, self.size), self.open()
+        return self.peek_at([0], min(size, self.size))[0]
+
+    def peek_at(self, starts: Sequence[int], size: int) -> list[bytes]:
+        handle = self.open()
         try:
-            data = handle.read(self.offset, wanted)
+            pieces = [handle.read(self.offset + start, size) for start in starts]
         finally:
             handle.close()
-        if len(data) < wanted:
+        if min(map(len, pieces)) < size:
             raise damaged(self, "It was truncated while being read")
-        return data
+        return pieces
 
     def read(self, limit: int) -> bytes:
         """The whole file, which must not be larger than `limit`."""

@@ -13,9 +13,10 @@ from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
 from trtllm_export.storage.tensors import SMALL_CHUNK, Chunk, Placement, Shape, StoredTensor, Weights, as_shape
-from trtllm_export.storage.torch_zip import TorchFile, ends_of
+from trtllm_export.storage.torch_zip import Framing, TorchFile, ends_of
 
 _LOST_INDEX = "It is a hidden file, which `cp *` and some uploads leave behind. Copy the whole folder again."
+_framings: dict[tuple[int, Shape, str], Framing | None] = {}  # by length, sizes and dtype
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +42,8 @@ class _ChunkZip:
         return [] if self.placement else ends_of(file)
 
     def locate(self) -> Placement:
+        if self.placement is None and (framing := _framings.get((self.length, self.sizes, self.dtype))):
+            self.placement = framing.locate(self.file.part(self.offset, self.length))
         if self.placement is None:
             file = self.file.part(self.offset, self.length)
             saved = TorchFile(file)
@@ -49,6 +52,7 @@ class _ChunkZip:
                 found, listed = f"{tensor.dtype} {list(tensor.shape)}", f"{self.dtype} {list(self.sizes)}"
                 raise damaged(file, f"A chunk is {found}, where the index says {listed}")
             self.placement = tensor.chunks[0].source.locate()
+            _framings[self.length, self.sizes, self.dtype] = saved.framing(self.placement)
         return self.placement
 
 

@@ -16,7 +16,7 @@ from trtllm_export.base.dtypes import DTYPES, dtype_called
 from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import Inert, is_inert, load_pickle, parsing
-from trtllm_export.storage.tensors import Placement, Storage, StoredTensor, as_shape
+from trtllm_export.storage.tensors import Placement, Shape, Storage, StoredTensor, as_shape
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4s22xHH")
@@ -42,17 +42,38 @@ def ends_of(file: File) -> list[File]:
     return [file.part(0, size), file.part(file.size - size, size)]
 
 
+def _read_ends(file: File) -> list[bytes]:
+    size = min(_WINDOW, file.size)
+    return file.peek_at([0, file.size - size], size)
+
+
+class Framing(NamedTuple):
+    """What zips of one length have in common if they begin alike. It spares parsing thousands of equal chunks."""
+
+    head: bytes  # all that comes before the tensor's bytes
+    size: int
+    crc_at: int  # in the last bytes of the zip
+    start: int
+    strides: Shape
+
+    def locate(self, file: File) -> Placement | None:
+        head, tail = _read_ends(file)
+        if not head.startswith(self.head):
+            return None
+        crc = int.from_bytes(tail[self.crc_at : self.crc_at + 4], "little")
+        return Placement(Storage(file.part(len(self.head), self.size), crc), self.start, self.strides)
+
+
 class TorchFile:
     """`value` is what was saved, with each tensor left as a record that `tensor` turns into a lazy one."""
 
     def __init__(self, file: File) -> None:
         self.file = file
         self._storages: dict[str, Storage] = {}
-        self._head = file.peek(_WINDOW)
+        self._head, self._tail = _read_ends(file)
         if not self._head.startswith(ZIP_MAGIC):
             file.refuse_lfs_pointer()
             raise damaged(file, f"It is not {_EXPECTED} since torch 1.6: it begins with {self._head[:8]!r}")
-        self._tail = file.part(file.size - len(self._head), len(self._head)).peek(_WINDOW)
         with parsing(file, _EXPECTED):
             self._members = self._directory()
             # torch can be told to skip checksums, and then stores zeros.
@@ -88,6 +109,15 @@ class TorchFile:
             if all(shape) and (last + 1) * DTYPES[dtype].size > storage.file.size:
                 raise damaged(self.file, f"{name} reaches beyond its {storage.file.size:,} stored bytes")
         return StoredTensor.whole(name, shape, dtype, Placement(storage, start, tuple(strides)), self.file)
+
+    def framing(self, placement: Placement) -> Framing | None:
+        """Of a zip that holds this one tensor. None unless its checksum can be found without doubt."""
+        data, crc = placement.storage.file, placement.storage.crc
+        start, spelled = data.offset - self.file.offset, (crc or 0).to_bytes(4, "little")
+        crc_at = self._tail.rfind(spelled + data.size.to_bytes(8, "little")[:4] * 2)
+        if not crc or crc_at < 0 or start > len(self._head) or self.file.size < 2 * _WINDOW:
+            return None
+        return Framing(self._head[:start], data.size, crc_at, placement.start, placement.strides)
 
     def _storage(self, key: str) -> Storage:
         if key not in self._storages:

@@ -24,6 +24,7 @@ from trtllm_export.stream.sinks import Sink
 from trtllm_export.targets.plan import EncodedTensor, PlannedTensor, WeightFile, stored_parts
 
 JOB_BYTES = 32 << 20
+_MOST_IN_A_BATCH = 16
 ASSEMBLY_BYTES = 16 << 20
 
 
@@ -135,6 +136,19 @@ def divide_tensors(tensors: Iterable[Placed]) -> Iterator[Job]:
             if wanted := [route for route in routes[item] if overlap(route.part.rows, rows)]:
                 yield Scatter(item, rows, wanted, _units(item, rows, wanted))
         del routes[item]
+
+
+def in_batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    """Handing a job to a thread costs as much as copying a small expert, so small ones go together."""
+    batch: list[Job] = []
+    size = 0
+    for job in jobs:
+        batch.append(job)
+        size += len(job.rows) * job.tensor.size // max(job.tensor.shape[:1], default=1)
+        if size >= JOB_BYTES // 2 or len(batch) == _MOST_IN_A_BATCH:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _units(tensor: StoredTensor, rows: range, routes: list[Route]) -> tuple[Locator, ...]:

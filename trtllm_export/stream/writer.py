@@ -17,7 +17,7 @@ from trtllm_export.storage.checksums import Span, add_span, merged_spans, sparse
 from trtllm_export.storage.tensors import Locator, Storage
 from trtllm_export.stream import windows
 from trtllm_export.stream.disk import DiskSink
-from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide
+from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide, in_batches
 from trtllm_export.stream.sinks import Sink
 from trtllm_export.targets.plan import WeightFile
 
@@ -146,8 +146,8 @@ def _by_source(files: Sequence[WeightFile], sinks: Sequence[Sink], advance: Call
         return index, sparse_crc(files[index].size, [headers[index], *ledger.written.pop(index, ())])
 
     yield from map(finished, ledger.idle(len(files)))
-    with closing(in_order(lambda job: job.run(sinks), jobs)) as outcomes:
-        for job, outcome in outcomes:
+    with closing(in_order(lambda batch: [job.run(sinks) for job in batch], in_batches(jobs))) as done:
+        for job, outcome in (pair for batch, outcomes in done for pair in zip(batch, outcomes, strict=True)):
             yield from map(finished, ledger.record(job, outcome))
             advance(sum(span.size for _, spans in outcome.written for span in spans))
 
