@@ -40,7 +40,7 @@ Result = TypeVar("Result")
 _LOOKS = 8  # at a prefix that other jobs keep changing
 
 
-class Entry(msgspec.Struct, frozen=True):
+class ObjectRecord(msgspec.Struct, frozen=True):
     """An upload is announced three times: as it begins, with `record` before it shows, and with `version` after."""
 
     upload: str  # a random name
@@ -62,7 +62,7 @@ class Survey:
     """One look at the prefix."""
 
     objects: dict[str, File]
-    journal: list[Entry]
+    journal: list[ObjectRecord]
     manifest: Manifest | None
     is_manifest_cut: bool
 
@@ -98,7 +98,7 @@ class Prefix:
         self.label, self.overwrite, self.shared, self.is_file = url, overwrite, shared, is_file
         self.bucket, self._key = bucket_and_key(url)
         self.out, self.checksums = url.rstrip("/"), Checksums()
-        self._entries: dict[str, Entry] = {}  # by URL. None ever changes
+        self._entries: dict[str, ObjectRecord] = {}  # by URL. None ever changes
 
     @property
     def store(self) -> Path:
@@ -125,10 +125,10 @@ class Prefix:
     def has_work(self) -> bool:
         return not self.is_file and bool(self.bucket.folder(self.key(WORK_INSIDE)).names())
 
-    def announce(self, entry: Entry) -> None:
+    def announce(self, entry: ObjectRecord) -> None:
         self.bucket.overwrite(self.key(f"{WORK_INSIDE}/{entry.name}"), json_bytes(msgspec.to_builtins(entry)))
 
-    def forget(self, entries: Iterable[Entry]) -> None:
+    def forget(self, entries: Iterable[ObjectRecord]) -> None:
         concurrently(self.bucket.delete, [self.key(f"{WORK_INSIDE}/{entry.name}") for entry in entries])
 
     def survey(self) -> Survey:
@@ -139,9 +139,9 @@ class Prefix:
         cut = MANIFEST_NAME in objects and is_cut(objects[MANIFEST_NAME])
         return Survey(objects, read_each(self._entry, journal), None if cut else manifest_in(root), cut)
 
-    def _entry(self, file: File) -> Entry:
+    def _entry(self, file: File) -> ObjectRecord:
         if file.label not in self._entries:
-            self._entries[file.label] = typed(read_json(file), Entry, f"{file} is damaged", "Delete it.")
+            self._entries[file.label] = typed(read_json(file), ObjectRecord, f"{file} is damaged", "Delete it.")
         return self._entries[file.label]
 
     def settled(self, step: Callable[[Survey], Result]) -> Result:

@@ -18,7 +18,7 @@ from trtllm_export.base.options import Progress
 from trtllm_export.output.manifest import MANIFEST_NAME, Manifest, encode_manifest
 from trtllm_export.output.mending import EarlierExport
 from trtllm_export.output.ownership import already_exists, is_config
-from trtllm_export.output.prefix import Entry, Prefix, Survey
+from trtllm_export.output.prefix import ObjectRecord, Prefix, Survey
 from trtllm_export.output.provenance import Finished, Provenance, another_source
 from trtllm_export.output.records import FileRecord, record_of
 from trtllm_export.storage.blobs import FileChanged
@@ -37,7 +37,7 @@ class UploadSink(Sink):
 
     is_sequential = True
 
-    def __init__(self, prefix: Prefix, entry: Entry, size: int, checked: set[str]) -> None:
+    def __init__(self, prefix: Prefix, entry: ObjectRecord, size: int, checked: set[str]) -> None:
         self._prefix, self._entry, self._checked = prefix, entry, checked
         self._key, self._part_bytes = prefix.key(entry.path), part_bytes(size)
         self.least_memory = 2 * self._part_bytes  # one part is filled while another is sent
@@ -84,7 +84,7 @@ class UploadJob:
 
     def __init__(self, prefix: Prefix, manifest: Manifest, files: Sequence[WeightFile], stamp: str) -> None:
         self.prefix, self.manifest, self.files = prefix, manifest, files
-        self._entry = Entry("", "", manifest.fingerprint, manifest.source, stamp, prefix.shared)
+        self._entry = ObjectRecord("", "", manifest.fingerprint, manifest.source, stamp, prefix.shared)
         self._provenance = Provenance(prefix.label, stamp)
         self._mine: dict[str, FileRecord] = {}
         self._checked: set[str] = set()  # the objects that this job reads before it touches an earlier export
