@@ -23,7 +23,7 @@ from trtllm_export.runtime.text.codec import Codec
 from trtllm_export.sources.checkpoint import Checkpoint
 from trtllm_export.sources.megatron.fp8_state import StoredScales, read_stored_scales
 from trtllm_export.stream.memory import largest_in
-from trtllm_export.stream.writer import in_order
+from trtllm_export.stream.threads import in_order
 from trtllm_export.targets.recipe import Item, Recipe
 
 if TYPE_CHECKING:

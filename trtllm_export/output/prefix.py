@@ -34,7 +34,9 @@ from trtllm_export.storage.blobs import FileChanged
 from trtllm_export.storage.buckets import Upload, bucket_and_key, part_bytes
 from trtllm_export.storage.documents import json_bytes, read_json, typed
 from trtllm_export.storage.files import File, read_each
+from trtllm_export.storage.reading import Array
 from trtllm_export.storage.requests import StoreError, concurrently
+from trtllm_export.stream.sinks import Sink
 
 Result = TypeVar("Result")
 _LOOKS = 8  # at a prefix that other jobs keep changing
@@ -86,6 +88,15 @@ class Survey:
         """The paths of uploads that were begun, and have not ended."""
         ended = {entry.upload for entry in self.journal if entry.version}
         return {entry.path for entry in self.journal if entry.upload not in ended}
+
+
+@dataclass
+class _ObjectSink(Sink):
+    upload: Upload
+    is_sequential = True
+
+    def write(self, offset: int, block: bytes | Array) -> None:
+        self.upload.write(block if isinstance(block, bytes) else block.data)
 
 
 class Prefix:
@@ -222,13 +233,13 @@ class Prefix:
         check_unchanged(self.label, self.out, inventory, self.checksums if by_checksum else None)
 
     @contextmanager
-    def new_file(self, size: int) -> Iterator[Upload]:
+    def new_file(self, size: int) -> Iterator[Sink]:
         """For an output that is one object of about `size` bytes. It shows if the block ends without an error."""
         self._check_file(by_checksum=True)
         self.bucket.abort_uploads(self._key)  # a killed run's
         upload = self.bucket.upload(self._key, part_bytes(size + size // 8), parts_at_once=4)
         try:
-            yield upload
+            yield _ObjectSink(upload)
             self._check_file(by_checksum=True)
             upload.complete()
         except BaseException:

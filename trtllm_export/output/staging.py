@@ -13,9 +13,8 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from trtllm_export.base.errors import ExportError, format_bytes
 from trtllm_export.base.options import PathArg
@@ -33,6 +32,8 @@ from trtllm_export.output.places import copy_access, local_output
 from trtllm_export.output.records import Checksums
 from trtllm_export.output.swapping import Swap, inherit_access
 from trtllm_export.storage.blobs import named
+from trtllm_export.stream.disk import DiskSink
+from trtllm_export.stream.sinks import Sink
 
 _LOCK_PATIENCE = 2.0  # seconds; a job that is leaving holds the lock for a moment
 
@@ -161,12 +162,14 @@ class Staging:
             self.publish()
 
     @contextmanager
-    def new_file(self, size: int) -> Iterator[BinaryIO]:
-        """For an output that is one file of about `size` bytes."""
+    def new_file(self, size: int) -> Iterator[Sink]:
+        """For an output that is one file of a little more than `size` bytes."""
         with self.afresh() as path:
             self.require_room(size)
-            with open(path, "wb") as stream:
-                yield stream
+            path.touch()
+            with closing(DiskSink(path, size)) as sink:
+                yield sink
+                sink.finish(crc=0)  # a disk has no use for it
 
     def publish(self) -> None:
         def check(place: Path) -> list[str]:

@@ -158,8 +158,8 @@ class _Stream(io.RawIOBase):
 
     def close(self) -> None:
         if not self.closed:
+            super().close()
             self._handle.close()
-        super().close()
 
 
 def _expand(file: File, scratch: Path | None) -> File:

@@ -55,7 +55,7 @@ class Version(NamedTuple):
 
 
 class Handle(ABC):
-    """An open blob, for one thread. A read raises FileChanged rather than give bytes of another version."""
+    """An open blob, for one thread. If it gave bytes of another version, FileChanged is raised, by `close` at last."""
 
     __slots__ = ()
 
@@ -126,28 +126,28 @@ class _Descriptor(Handle):
 
     def read(self, offset: int, size: int) -> bytes:
         try:
-            data = os.pread(self.number, size, offset)
-            self._check_version()
+            return os.pread(self.number, size, offset)
         except OSError as error:
             raise named(error, self.blob.origin) from None
-        return data
 
     def read_into(self, offset: int, buffer: memoryview, horizon: int) -> bool:
         try:
             while buffer and (count := os.preadv(self.number, [buffer], offset)):
                 buffer, offset = buffer[count:], offset + count
-            self._check_version()
         except OSError as error:
             raise named(error, self.blob.origin) from None
         return not buffer
 
     def read_header(self, offset: int, size: int) -> bytes:
-        return os.pread(self.number, size, offset)  # the version is checked when a member is read
-
-    def _check_version(self) -> None:
-        """After the read, since a write marks the file before it alters a byte."""
-        if self.blob.version and Version.of(self.number) != self.blob.version:
-            raise changed_while_read(self.blob.path)
+        return self.read(offset, size)
 
     def close(self) -> None:
-        os.close(self.number)
+        """One look after all the reads is enough, since a write marks the file before it alters a byte."""
+        try:
+            version = Version.of(self.number)
+        except OSError as error:
+            raise named(error, self.blob.origin) from None
+        finally:
+            os.close(self.number)
+        if self.blob.version and version != self.blob.version:
+            raise changed_while_read(self.blob.path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +21,7 @@ _LONGEST_SPAN = 4 << 20  # of a strided view, per read
 
 
 class Reader:
-    """Holds files open, for one thread and one piece of work."""
+    """Holds files open, for one thread. What it read counts only if leaving it raises nothing."""
 
     def __init__(self) -> None:
         self._handles: dict[str, Handle] = {}
@@ -29,8 +30,9 @@ class Reader:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while self._handles:
-            self._handles.popitem()[1].close()
+        with ExitStack() as stack:  # each is closed, though one may raise
+            while self._handles:
+                stack.callback(self._handles.popitem()[1].close)
 
     def read_tile(self, tile: Tile, first_row: int, out: Array) -> tuple[Storage, int | None]:
         """Fill the contiguous `out`. Also gives where in their storage the bytes begin, if they lie in one run."""

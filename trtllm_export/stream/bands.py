@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -19,6 +18,7 @@ from trtllm_export.model.views import Arithmetic, LowRank, Magnitudes, Part, Vie
 from trtllm_export.storage.checksums import Span, add_span, verify_storage
 from trtllm_export.storage.reading import Array, Reader
 from trtllm_export.storage.tensors import Storage, StoredTensor, overlap
+from trtllm_export.stream.buffers import buffer
 from trtllm_export.stream.casts import convert_bits, every_value, is_copy, largest_magnitude, look_up
 from trtllm_export.targets.plan import EncodedTensor
 
@@ -33,32 +33,17 @@ _CLASHING_STRIDE = 512  # bytes
 _OVERFLOW = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": 2.0**128}
 
 
-class OutputBlock(NamedTuple):
+class BandTile(NamedTuple):
     columns: range
     bits: Array
-    peak: float
     crc: int | None
 
 
 class Band(NamedTuple):
     rows: range
-    blocks: list[OutputBlock]
+    blocks: list[BandTile]
 
 
-class _Buffers(threading.local):
-    """Memory that each thread reuses, so that it stays in the cache and costs no page faults."""
-
-    def __init__(self) -> None:
-        self._by_use: dict[str, Array] = {}
-
-    def take(self, use: str, shape: tuple[int, ...], dtype: str) -> Array:
-        size = math.prod(shape) * DTYPES[dtype].size
-        if use not in self._by_use or self._by_use[use].size < size:
-            self._by_use[use] = np.empty(size, np.uint8)
-        return np.ndarray(shape, bits_of(dtype), self._by_use[use].data)
-
-
-_buffers = _Buffers()
 _known_scales: WeakKeyDictionary[Magnitudes, Array] = WeakKeyDictionary()
 
 
@@ -88,7 +73,7 @@ class BandReader(Reader):
         for strip in tensor.strips:
             tiles = [tile for tile in strip.tiles if any(overlap(tile.columns, wanted) for wanted in columns)]
             for rows in (piece for run in runs for piece in cut(overlap(run, strip.rows), height)):
-                room = _buffers.take("read", (len(rows) * tensor.matrix_shape[1],), tensor.dtype)
+                room = buffer("read", (len(rows) * tensor.matrix_shape[1],), tensor.dtype)
                 blocks = []
                 for tile in tiles:
                     bits = room[len(rows) * tile.columns.start : len(rows) * tile.columns.stop].reshape(len(rows), -1)
@@ -96,7 +81,7 @@ class BandReader(Reader):
                     spans, crc = self.seen[storage], None
                     if start is not None and storage.crc is not None and not storage.verified:
                         add_span(spans, start, bits.nbytes, crc := crc32(bits.data))
-                    blocks.append(OutputBlock(tile.columns, bits, largest_magnitude(bits, tensor.dtype), crc))
+                    blocks.append(BandTile(tile.columns, bits, crc))
                 yield Band(rows, blocks)
 
     def render(self, band: Band, part: Part, rows: range, dtype: str) -> tuple[Array, int | None]:
@@ -112,15 +97,15 @@ class BandReader(Reader):
         ]
         bits = pieces[0]
         if len(pieces) > 1 or not bits.flags.c_contiguous:
-            bits = np.concatenate(pieces, 1, out=_buffers.take("gather", (len(rows), len(part.columns)), source))
+            bits = np.concatenate(pieces, 1, out=buffer("gather", (len(rows), len(part.columns)), source))
         if part.update:
             bits, source = self._merge(bits, part, rows), "float32"
-        if part.update or not all(_fits(block.peak, arithmetic, dtype) for block in blocks):
-            self._check(largest_magnitude(bits, source), part, dtype)  # the block's peak may lie outside this part
+        if not isinstance(part.tensor, EncodedTensor):  # whose values were checked as they were read
+            self._check(largest_magnitude(bits, source), part, dtype)
         if is_copy(source, dtype, arithmetic):
             is_whole_block = len(blocks) == 1 and bits.shape == blocks[0].bits.shape and not part.update
             return bits, blocks[0].crc if is_whole_block else None
-        out = _buffers.take("cast", bits.shape, dtype)
+        out = buffer("cast", bits.shape, dtype)
         convert_bits(bits, source, dtype, arithmetic, out)
         return out, None
 
@@ -128,9 +113,9 @@ class BandReader(Reader):
         assert part.update is not None
         low_rank, top, left, magnitudes, by_column = part.update
         b, a = self._factors[low_rank]
-        merged = _buffers.take("merged", bits.shape, "float32")
+        merged = buffer("merged", bits.shape, "float32")
         convert_bits(bits, part.tensor.dtype, "float32", Arithmetic(), merged)
-        product = _buffers.take("product", bits.shape, "float32").view(np.float32)
+        product = buffer("product", bits.shape, "float32").view(np.float32)
         with np.errstate(all="ignore"):
             np.matmul(
                 b[rows.start - top : rows.stop - top],
@@ -145,7 +130,7 @@ class BandReader(Reader):
         return merged
 
     def _check(self, peak: float, part: Part, dtype: str) -> None:
-        if _fits(peak, part.arithmetic, dtype):
+        if (peak + abs(part.arithmetic.shift)) * part.arithmetic.scale < _OVERFLOW.get(dtype, math.inf):
             return
         self.verify(part.tensor.name)  # a flipped bit is the likelier cause, and has another remedy
         if not math.isfinite(peak):
@@ -171,7 +156,7 @@ def _encoded_bands(reader: BandReader, tensor: EncodedTensor, wanted: range) -> 
         made = range(rows.start // tensor.rows_each, -(-rows.stop // tensor.rows_each))
         kept = overlap(made, wanted)
         bits = _encode(reader, tensor, rows, tensor_scale)[kept.start - made.start : kept.stop - made.start]
-        yield Band(kept, [OutputBlock(range(bits.shape[1]), bits.view(bits_of(tensor.dtype)), 0.0, None)])
+        yield Band(kept, [BandTile(range(bits.shape[1]), bits.view(bits_of(tensor.dtype)), None)])
 
 
 def _encode(reader: BandReader, tensor: EncodedTensor, rows: range, tensor_scale: float) -> Array:
@@ -220,15 +205,9 @@ def _codes_by_bits(scheme: Scheme, dtype: str, tensor_scale: float) -> Array:
 
 def _gathered(reader: BandReader, view: View, dtype: str) -> Array:
     """In a buffer. Checksums are left to the reader's owner, since a band is only a small part of a storage."""
-    out = _buffers.take("unencoded", (view.height, view.width), dtype)
-    if sum(len(part.rows) * len(part.columns) for part in view.parts) < out.size:
-        out.fill(0)
+    out = buffer("unencoded", (view.height, view.width), dtype)
     rendered = (it for tensor, parts in _by_tensor(view).items() for it in _rendered_by(reader, tensor, parts, dtype))
-    return _placed(rendered, dtype, out)
-
-
-def _fits(peak: float, arithmetic: Arithmetic, dtype: str) -> bool:
-    return (peak + abs(arithmetic.shift)) * arithmetic.scale < _OVERFLOW.get(dtype, math.inf)
+    return _placed(rendered, view, dtype, out)
 
 
 def cut(whole: range, length: int) -> Iterator[range]:
@@ -270,12 +249,15 @@ def _rendered(view: View, dtype: str) -> _Rendered:
             reader.verify(tensor.name)
 
 
-def assemble(view: View, dtype: str) -> Array:
+def assemble(view: View, dtype: str, out: Array | None = None) -> Array:
     """The whole view in memory, as bits of `dtype`, with its sources' checksums verified."""
-    return _placed(_rendered(view, dtype), dtype, np.zeros((view.height, view.width), bits_of(dtype)))
+    out = np.empty((view.height, view.width), bits_of(dtype)) if out is None else out
+    return _placed(_rendered(view, dtype), view, dtype, out)
 
 
-def _placed(rendered: _Rendered, dtype: str, out: Array) -> Array:
+def _placed(rendered: _Rendered, view: View, dtype: str, out: Array) -> Array:
+    if sum(len(part.rows) * len(part.columns) for part in view.parts) < out.size:
+        out.fill(0)
     for part, top, bits in rendered:
         place = out[part.top :: part.spacing[0], part.left :: part.spacing[1]]
         if part.transposed:
@@ -288,6 +270,6 @@ def _for_reading_by_columns(bits: Array, dtype: str) -> Array:
     """Rows that lie a large power of two apart all want the same few lines of the CPU's cache. Padding parts them."""
     if bits.strides[0] % _CLASHING_STRIDE:
         return bits
-    padded = _buffers.take("padded", (len(bits), bits.shape[1] + 32), dtype)[:, : bits.shape[1]]
+    padded = buffer("padded", (len(bits), bits.shape[1] + 32), dtype)[:, : bits.shape[1]]
     padded[...] = bits
     return padded

@@ -8,9 +8,12 @@ import numpy as np
 from trtllm_export.base.dtypes import FLOATS, bits_of
 from trtllm_export.model.views import Arithmetic
 from trtllm_export.storage.reading import Array
+from trtllm_export.stream.buffers import buffer
 
 _PLAIN = Arithmetic()
 _LOOKUP_STEP = 1 << 17  # `take` widens its indices to 64 bits; this many still fit the cache
+_CAST_STEP = 1 << 18  # values. With fewer, threads wait on each other's Python; with more, on memory
+_LEAST_NORMAL_FLOAT16 = 0x38800000  # as a float32's bits
 
 
 def largest_magnitude(bits: Array, dtype: str) -> float:
@@ -34,13 +37,49 @@ def is_copy(source: str, target: str, arithmetic: Arithmetic) -> bool:
 def convert_bits(bits: Array, source: str, target: str, arithmetic: Arithmetic, out: Array) -> None:
     """Both arrays are contiguous. Overflow is the caller's to rule out."""
     bits, out = bits.reshape(-1), out.reshape(-1)
+    for start in range(0, bits.size, _CAST_STEP):
+        _convert(bits[start : start + _CAST_STEP], source, target, arithmetic, out[start : start + _CAST_STEP])
+
+
+def _convert(bits: Array, source: str, target: str, arithmetic: Arithmetic, out: Array) -> None:
     if (source, target, arithmetic) == ("bfloat16", "float32", _PLAIN):
         out[...] = bits
         out <<= 16
-    elif bits.itemsize == 2:
+    elif source != target == "float16" and arithmetic == _PLAIN:
+        _to_float16(bits, source, out)
+    else:
+        _convert_any(bits, source, target, arithmetic, out)
+
+
+def _convert_any(bits: Array, source: str, target: str, arithmetic: Arithmetic, out: Array) -> None:
+    if bits.itemsize == 2:
         look_up(_lookup_table(source, target, arithmetic), bits, out)
     else:
         _encode(_compute(bits.view(np.float32), arithmetic), target, out)
+
+
+def _to_float16(bits: Array, source: str, out: Array) -> None:
+    """Whole-array integer steps, which beat NumPy's cast and a table. Only subnormal results need one of those."""
+    width = 8 * bits.itemsize
+    magnitudes = np.bitwise_and(bits, (1 << width - 1) - 1, out=buffer("magnitudes", bits.shape, source))
+    is_subnormal = magnitudes < _LEAST_NORMAL_FLOAT16 >> 32 - width
+    if np.count_nonzero(is_subnormal) > bits.size // 8:  # as in a pruned model
+        _convert_any(bits, source, "float16", _PLAIN, out)
+        return
+    signs = buffer("signs", bits.shape, "float16")
+    if source == "bfloat16":
+        np.multiply(magnitudes, 8, out=out)  # three more bits of mantissa
+        np.bitwise_and(bits, 0x8000, out=signs)
+    else:
+        out[...] = _drop_bits(magnitudes, 13)
+        signs[...] = np.right_shift(bits, 16, out=magnitudes)
+        signs &= 0x8000
+    out += -(127 - 15 << 10) % (1 << 16)  # from one exponent bias to the other
+    out |= signs
+    places = np.flatnonzero(is_subnormal)
+    subnormals = np.empty(len(places), out.dtype)
+    _convert_any(bits[places], source, "float16", _PLAIN, subnormals)
+    out[places] = subnormals
 
 
 def look_up(table: Array, bits: Array, out: Array | None = None) -> Array:
@@ -81,7 +120,7 @@ def _encode(values: Array, target: str, out: Array) -> None:
 
 
 def _drop_bits(bits: Array, count: int) -> Array:
-    rounded: Array = bits >> count
+    rounded: Array = np.right_shift(bits, count, out=buffer("rounded", bits.shape, "float32"))
     rounded &= 1
     rounded += bits
     rounded += (1 << (count - 1)) - 1

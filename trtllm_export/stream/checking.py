@@ -9,7 +9,8 @@ from trtllm_export.storage.files import File
 from trtllm_export.storage.versions import watch
 from trtllm_export.stream.jobs import JOB_BYTES
 from trtllm_export.stream.sinks import Sink
-from trtllm_export.stream.writer import in_order, stream_weights
+from trtllm_export.stream.threads import in_order
+from trtllm_export.stream.writer import stream_weights
 from trtllm_export.targets.plan import WeightFile
 
 

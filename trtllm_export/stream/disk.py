@@ -9,7 +9,9 @@ from trtllm_export.storage.blobs import named, naming
 from trtllm_export.storage.reading import Array
 from trtllm_export.stream.sinks import Sink
 
-_LONGEST_WRITE = 1 << 19  # longer writes take larger runs of pages, which a virtual machine is slow to supply
+# Writes end at multiples of this, so that the kernel takes whole runs of pages for them. Longer runs are no quicker,
+# and a virtual machine is slow to supply them.
+_WRITE_GRID = 1 << 19
 _fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate64", None)
 
 
@@ -40,7 +42,7 @@ class DiskSink(Sink):
         data = memoryview(block if isinstance(block, bytes) else block.data).cast("B")
         try:
             while data:
-                count = os.pwrite(self.descriptor, data[:_LONGEST_WRITE], offset)
+                count = os.pwrite(self.descriptor, data[: _WRITE_GRID - offset % _WRITE_GRID], offset)
                 data, offset = data[count:], offset + count
         except OSError as error:
             raise named(error, self.path) from None

@@ -9,23 +9,27 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32
 from msgspec.structs import replace
 
 from trtllm_export.base.dtypes import DTYPES
-from trtllm_export.model.views import Part
+from trtllm_export.model.views import Part, View, one_below_another
 from trtllm_export.storage.checksums import Span, add_span
 from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overlap
-from trtllm_export.stream.bands import BandReader, cut
-from trtllm_export.stream.memory import read_planned_bits
+from trtllm_export.stream.bands import BandReader, assemble, cut
+from trtllm_export.stream.buffers import buffer
 from trtllm_export.stream.sinks import Sink
+from trtllm_export.stream.threads import thread_count
 from trtllm_export.targets.plan import EncodedTensor, PlannedTensor, WeightFile, stored_parts
 
 JOB_BYTES = 32 << 20
 _MOST_IN_A_BATCH = 16
-ASSEMBLY_BYTES = 16 << 20
+ASSEMBLY_BYTES = 128 << 20  # for all threads together
+_SMALL_ASSEMBLY = 4 << 20
+_THREADS_FOR_A_FILE = 4
 
 
 @dataclass
@@ -51,51 +55,87 @@ class Scatter(NamedTuple):
     def files(self) -> frozenset[int]:
         return frozenset(route.file for route in self.routes)
 
-    def run(self, sinks: Sequence[Sink]) -> Outcome:
-        written: dict[Route, list[Span]] = {route: [] for route in self.routes}
+    @property
+    def size(self) -> int:
+        return len(self.rows) * self.tensor.size // self.tensor.matrix_shape[0]
+
+    def run(self, reader: BandReader, sinks: Sequence[Sink]) -> Outcome:
+        outcome = Outcome()
         copies: dict[tuple[Part, str], list[tuple[Sink, int, list[Span]]]] = defaultdict(list)
-        for (file, offset, dtype, part), spans in written.items():  # what many ranks hold alike is cast only once
+        for file, offset, dtype, part in self.routes:  # what many ranks hold alike is cast only once
+            spans: list[Span] = []
+            outcome.written.append((file, spans))
             copies[replace(part, top=0), dtype].append((sinks[file], offset, spans))
-        with BandReader() as reader:
-            for band in reader.bands(self.tensor, [part for part, _ in copies], self.rows):
-                for (part, dtype), places in copies.items():
-                    if rows := overlap(band.rows, part.rows):
-                        block, crc = reader.render(band, part, rows, dtype)
-                        crc = crc32(block.data) if crc is None else crc
-                        skipped = (rows.start - part.rows.start) * block.shape[1] * block.itemsize
-                        for sink, offset, spans in places:
-                            add_span(spans, offset + skipped, block.nbytes, crc)
-                            sink.write(offset + skipped, block)
-        return Outcome([(route.file, spans) for route, spans in written.items()], reader.seen)
+        for band in reader.bands(self.tensor, [part for part, _ in copies], self.rows):
+            for (part, dtype), places in copies.items():
+                if rows := overlap(band.rows, part.rows):
+                    block, crc = reader.render(band, part, rows, dtype)
+                    crc = crc32(block.data) if crc is None else crc
+                    skipped = (rows.start - part.rows.start) * block.shape[1] * block.itemsize
+                    for sink, offset, spans in places:
+                        add_span(spans, offset + skipped, block.nbytes, crc)
+                        sink.write(offset + skipped, block)
+        outcome.seen = dict(reader.seen)
+        reader.seen.clear()
+        return outcome
+
+
+class Piece(NamedTuple):
+    """Rows of a planned tensor, and their place."""
+
+    file: int
+    offset: int
+    content: View
 
 
 class Assembly(NamedTuple):
-    file: int
-    offset: int
-    tensor: PlannedTensor
-    rows: range
+    """Pieces of one width. They are made together, so that ranks which share a source tensor read it once."""
+
+    pieces: list[Piece]
+    dtype: str
 
     @property
     def files(self) -> frozenset[int]:
-        return frozenset([self.file])
+        return frozenset(piece.file for piece in self.pieces)
 
     @property
     def units(self) -> tuple[Locator, ...]:
         return ()  # it verifies its own
 
-    def run(self, sinks: Sequence[Sink]) -> Outcome:
-        block = read_planned_bits(self.tensor, self.rows)
-        sinks[self.file].write(self.offset, block)
-        return Outcome([(self.file, [Span(self.offset, block.nbytes, crc32(block.data))])])
+    @property
+    def size(self) -> int:
+        return sum(_size(piece.content, self.dtype) for piece in self.pieces)
+
+    def run(self, reader: BandReader, sinks: Sequence[Sink]) -> Outcome:
+        view, outcome = one_below_another([piece.content for piece in self.pieces]), Outcome()
+        rest = assemble(view, self.dtype, buffer("assembled", (view.height, view.width), self.dtype))
+        for file, offset, content in self.pieces:
+            block, rest = rest[: content.height], rest[content.height :]
+            sinks[file].write(offset, block)
+            outcome.written.append((file, [Span(offset, block.nbytes, crc32(block.data))]))
+        return outcome
 
 
 Job = Scatter | Assembly
+
+
+def run_jobs(jobs: Iterable[Job], sinks: Sequence[Sink]) -> list[Outcome]:
+    with BandReader() as reader:
+        return [job.run(reader, sinks) for job in jobs]
 
 
 class Placed(NamedTuple):
     file: int
     offset: int
     tensor: PlannedTensor
+
+
+class _Alike(NamedTuple):
+    """What the pieces of one assembly have in common."""
+
+    source: StoredTensor | None
+    width: int
+    dtype: str
 
 
 def divide(files: Sequence[WeightFile]) -> Iterator[Job]:
@@ -114,41 +154,78 @@ def _is_scales(tensor: PlannedTensor) -> bool:
 
 def divide_tensors(tensors: Iterable[Placed]) -> Iterator[Job]:
     routes: dict[StoredTensor, list[Route]] = defaultdict(list)
-    order: list[StoredTensor | Assembly] = []
-    for index, offset, tensor in tensors:
-        view = tensor.content
+    pieces: dict[_Alike, list[Piece]] = defaultdict(list)
+    order: dict[StoredTensor | _Alike, None] = {}
+    most_bytes = ASSEMBLY_BYTES // thread_count()
+    for placed in tensors:
+        index, offset, (_, dtype, view) = placed
         if any(part.transposed or part.spacing != (1, 1) or len(part.columns) != view.width for part in view.parts):
-            row_bytes = tensor.size // tensor.shape[0]
-            pieces = cut(range(tensor.shape[0]), max(1, ASSEMBLY_BYTES // row_bytes))
-            order += [Assembly(index, offset + rows.start * row_bytes, tensor, rows) for rows in pieces]
+            for piece in _pieces(placed, most_bytes):
+                alike = _Alike(next((part.tensor for part in piece.content.parts), None), view.width, dtype)
+                order[alike] = None
+                pieces[alike].append(piece)
             continue
-        row_bytes = view.width * DTYPES[tensor.dtype].size
+        row_bytes = view.width * DTYPES[dtype].size
         for part in view.parts:
-            if part.tensor not in routes:
-                order.append(part.tensor)
-            routes[part.tensor].append(Route(index, offset + part.top * row_bytes, tensor.dtype, part))
+            order[part.tensor] = None
+            routes[part.tensor].append(Route(index, offset + part.top * row_bytes, dtype, part))
     for item in order:
-        if isinstance(item, Assembly):
-            yield item
-            continue
-        height = item.matrix_shape[0]
-        for rows in cut(range(height), max(1, JOB_BYTES * height // item.size)):
-            if wanted := [route for route in routes[item] if overlap(route.part.rows, rows)]:
-                yield Scatter(item, rows, wanted, _units(item, rows, wanted))
-        del routes[item]
+        if isinstance(item, _Alike):
+            yield from _assemblies(pieces.pop(item), item.dtype, most_bytes)
+        else:
+            yield from _scatters(item, routes.pop(item))
 
 
-def in_batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
-    """Handing a job to a thread costs as much as copying a small expert, so small ones go together."""
-    batch: list[Job] = []
+def _scatters(tensor: StoredTensor, routes: list[Route]) -> Iterator[Scatter]:
+    height = tensor.matrix_shape[0]
+    for rows in cut(range(height), max(1, JOB_BYTES * height // tensor.size)):
+        if wanted := [route for route in routes if overlap(route.part.rows, rows)]:
+            yield Scatter(tensor, rows, wanted, _units(tensor, rows, wanted))
+
+
+def _size(view: View, dtype: str) -> int:
+    return view.height * view.width * DTYPES[dtype].size
+
+
+def _pieces(placed: Placed, most_bytes: int) -> Iterator[Piece]:
+    """Each piece of a transposed matrix reads all of its source, so a matrix is cut only if it must be."""
+    shape, dtype, view = placed.tensor
+    row_bytes = view.width * DTYPES[dtype].size
+    height = view.height // shape[0] if len(shape) > 2 else view.height  # of one matrix, as experts may be stacked
+    height *= max(1, min(_SMALL_ASSEMBLY, most_bytes) // (height * row_bytes))
+    for whole in cut(range(view.height), height):
+        count = -(-len(whole) * row_bytes // most_bytes)
+        for rows in cut(whole, -(-len(whole) // count)):
+            yield Piece(placed.file, placed.offset + rows.start * row_bytes, view.take_rows(rows))
+
+
+def _assemblies(pieces: list[Piece], dtype: str, most_bytes: int) -> Iterator[Assembly]:
+    job = Assembly([], dtype)
+    for piece in pieces:
+        if job.pieces and job.size + _size(piece.content, dtype) > most_bytes:
+            yield job
+            job = Assembly([], dtype)
+        job.pieces.append(piece)
+    yield job
+
+
+def in_batches(jobs: Iterable[Job]) -> list[list[Job]]:
+    """What a thread takes at once, in the order of taking.
+
+    Handing a job to a thread costs as much as copying a small expert, so small ones go together. A file takes one
+    write at a time, so many threads work in several lanes, far enough apart to be in different shards or stages.
+    """
+    batches: list[list[Job]] = [[]]
     size = 0
     for job in jobs:
-        batch.append(job)
-        size += len(job.rows) * job.tensor.size // max(job.tensor.shape[:1], default=1)
-        if size >= JOB_BYTES // 2 or len(batch) == _MOST_IN_A_BATCH:
-            yield batch
-            batch, size = [], 0
-    yield batch
+        if size >= JOB_BYTES // 2 or len(batches[-1]) == _MOST_IN_A_BATCH:
+            batches.append([])
+            size = 0
+        batches[-1].append(job)
+        size += job.size
+    length = -(-len(batches) // max(1, thread_count() // _THREADS_FOR_A_FILE))
+    lanes = (batches[start : start + length] for start in range(0, len(batches), length))
+    return [batch for abreast in zip_longest(*lanes) for batch in abreast if batch]
 
 
 def _units(tensor: StoredTensor, rows: range, routes: list[Route]) -> tuple[Locator, ...]:

@@ -1,9 +1,7 @@
 """A plan's tensors in memory instead of in files."""
 
-import math
-
 from trtllm_export.base.dtypes import numpy_dtype
-from trtllm_export.model.views import Arithmetic, View
+from trtllm_export.model.views import View
 from trtllm_export.storage.reading import Array
 from trtllm_export.stream.bands import BandReader, assemble
 from trtllm_export.stream.casts import largest_magnitude
@@ -27,12 +25,8 @@ def largest_in(view: View) -> float:
     largest = 0.0
     with BandReader() as reader:
         for part in view.parts:
-            is_as_stored = not part.update and len(part.columns) == part.tensor.matrix_shape[1]
+            dtype = "float32" if part.update else part.tensor.dtype
             for band in reader.bands(part.tensor, [part], part.rows):
-                peaks = [block.peak for block in band.blocks]
-                if not (is_as_stored and part.arithmetic == Arithmetic() and math.isfinite(sum(peaks))):
-                    dtype = "float32" if part.update else part.tensor.dtype
-                    peaks = [largest_magnitude(reader.render(band, part, band.rows, dtype)[0], dtype)]
-                largest = max(largest, *peaks)
+                largest = max(largest, largest_magnitude(reader.render(band, part, band.rows, dtype)[0], dtype))
         reader.verify(view.parts[0].tensor.name)  # so that the writer need not
     return largest

@@ -1,16 +1,18 @@
-"""Write a .nemo archive: a plain tar around a torch_dist checkpoint, from start to end."""
+"""Write a .nemo archive: a plain tar around a torch_dist checkpoint."""
 
 import json
 import re
 import tarfile
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Protocol
 
-from isal.isal_zlib import crc32, crc32_combine
+import numpy as np
+from isal.isal_zlib import crc32
 
 from trtllm_export.base.options import Progress
+from trtllm_export.storage.checksums import Span, sparse_crc
 from trtllm_export.storage.reading import Array
 from trtllm_export.storage.torch_writing import SavedChunk, TorchZip, torch_dist_index
 from trtllm_export.stream.bands import cut
@@ -25,12 +27,8 @@ _BACKENDS |= {"common_backend": "torch", "common_backend_version": 1}
 _NUMBERED = re.compile(r"(?<=\blayers\.)\d+\.|(?<=\bexperts\.)\d+\.")
 
 
-class Stream(Protocol):
-    def write(self, data: Any, /) -> int: ...
-
-
 def write_nemo(
-    archive: Stream,
+    archive: Sink,
     weights: WeightFile,
     small_files: dict[str, bytes],
     describe: Callable[[dict[str, tuple[int, int]]], dict[str, bytes]],
@@ -38,21 +36,24 @@ def write_nemo(
 ) -> None:
     """`describe` gets the size and CRC-32 of every member, and gives the members to add last."""
     folder, chunks = weights.path, list(_chunks(weights))
-    size, saved = sum(chunk.length for chunk, _ in chunks), [chunk for chunk, _ in chunks]
-    archive.write(_header(".", 0, tarfile.DIRTYPE) + _header(f"./{folder}", 0, tarfile.DIRTYPE))
-    archive.write(_header(f"./{folder}/{_DATA}", size))
-    data_file = _DataFile(archive, [framing for _, framing in chunks])
+    saved = [chunk.saved for chunk in chunks]
+    size = sum(chunk.length for chunk in saved)
+    headers = _header(".", 0, tarfile.DIRTYPE) + _header(f"./{folder}", 0, tarfile.DIRTYPE)
+    headers += _header(f"./{folder}/{_DATA}", size)
+    archive.write(0, headers)
+    data_file = _DataFile(archive, len(headers), chunks)
     write_weights([weights], [data_file], lambda *_: None, progress)
-    archive.write(bytes(-size % tarfile.BLOCKSIZE))
     small_files = small_files | {
         f"{folder}/.metadata": torch_dist_index(saved, _DATA),
         f"{folder}/common.pt": TorchZip().head + TorchZip().tail(0),
         f"{folder}/metadata.json": json.dumps(_BACKENDS).encode(),
     }
     records = {name: (len(data), crc32(data)) for name, data in small_files.items()}
-    for name, data in (small_files | describe({f"{folder}/{_DATA}": (size, data_file.crc)} | records)).items():
-        archive.write(_header(f"./{name}", len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE))
-    archive.write(bytes(2 * tarfile.BLOCKSIZE))
+    ending = [bytes(-size % tarfile.BLOCKSIZE)]
+    listed = describe({f"{folder}/{_DATA}": (size, sparse_crc(size, data_file.written))} | records)
+    for name, data in (small_files | listed).items():
+        ending += _header(f"./{name}", len(data)), data, bytes(-len(data) % tarfile.BLOCKSIZE)
+    archive.write(len(headers) + size, b"".join([*ending, bytes(2 * tarfile.BLOCKSIZE)]))
 
 
 def _header(name: str, size: int, kind: bytes = tarfile.REGTYPE) -> bytes:
@@ -61,7 +62,19 @@ def _header(name: str, size: int, kind: bytes = tarfile.REGTYPE) -> bytes:
     return member.tobuf(tarfile.GNU_FORMAT)
 
 
-def _chunks(weights: WeightFile) -> Iterator[tuple[SavedChunk, TorchZip]]:
+@dataclass
+class _Chunk:
+    saved: SavedChunk
+    framing: TorchZip
+    start: int  # of its data in the safetensors file
+    written: list[Span] = field(default_factory=list)  # of its data
+
+    @property
+    def data_position(self) -> int:
+        return self.saved.position + len(self.framing.head)
+
+
+def _chunks(weights: WeightFile) -> Iterator[_Chunk]:
     """In the order in which the writer gives their bytes. Layers, and then experts, are stacked along leading axes."""
     position, framing_of, offsets = 0, cache(TorchZip), weights.layout[1]
     for name in sorted(weights.tensors, key=offsets.__getitem__):
@@ -71,34 +84,51 @@ def _chunks(weights: WeightFile) -> Iterator[tuple[SavedChunk, TorchZip]]:
         for rows in cut(range(height), max(1, _CHUNK_BYTES * height // tensor.size)):
             corner, sizes = (*numbers, rows.start, *(0 for _ in inner)), (*(1 for _ in numbers), len(rows), *inner)
             framing = framing_of(sizes, tensor.dtype)
-            yield SavedChunk(key, tensor.dtype, corner, sizes, position, framing.size), framing
+            saved = SavedChunk(key, tensor.dtype, corner, sizes, position, framing.size)
+            yield _Chunk(saved, framing, offsets[name] + rows.start * tensor.size // height)
             position += framing.size
 
 
 class _DataFile(Sink):
     """Takes the bytes of a safetensors file, drops its header, and puts a zip around each chunk of the rest."""
 
-    is_sequential = True
-
-    def __init__(self, archive: Stream, chunks: list[TorchZip]) -> None:
-        self.archive, self.chunks = archive, deque(chunks)
-        self.crc = 0  # of all that is written
-        self._done = self._chunk_crc = 0  # of the first chunk's data
+    def __init__(self, archive: Sink, start: int, chunks: list[_Chunk]) -> None:
+        self.is_sequential = archive.is_sequential
+        self.written: list[Span] = []
+        self._archive, self._start, self._chunks = archive, start, chunks
+        self._starts = [chunk.start for chunk in chunks]
 
     def write(self, offset: int, block: bytes | Array) -> None:
-        rest = memoryview(block if offset else b"").cast("B")  # type: ignore[arg-type]
-        while rest:
-            chunk = self.chunks[0]
-            if not self._done:
-                self._frame(chunk.head)
-            piece, rest = rest[: chunk.data_size - self._done], rest[chunk.data_size - self._done :]
-            self.archive.write(piece)
-            self._done, self._chunk_crc = self._done + len(piece), crc32(piece, self._chunk_crc)
-            if self._done == chunk.data_size:
-                self.crc = crc32_combine(self.crc, self._chunk_crc, chunk.data_size)
-                self._frame(self.chunks.popleft().tail(self._chunk_crc))
-                self._done = self._chunk_crc = 0
+        rest = np.frombuffer(block if offset else b"", np.uint8)
+        while len(rest):
+            chunk = self._chunks[bisect_right(self._starts, offset) - 1]
+            start = offset - chunk.start
+            length = min(len(rest), chunk.framing.data_size - start)
+            if self.is_sequential and not start:
+                self._write_head(chunk)
+            self._archive.write(self._start + chunk.data_position + start, rest[:length])
+            chunk.written.append(Span(start, length, crc32(rest[:length].data)))
+            if self.is_sequential and start + length == chunk.framing.data_size:
+                self._write_tail(chunk)
+            offset, rest = offset + length, rest[length:]
 
-    def _frame(self, data: bytes) -> None:
-        self.archive.write(data)
-        self.crc = crc32(data, self.crc)
+    def finish(self, crc: int) -> None:
+        """Where pieces come in any order, a chunk's checksum is known only now."""
+        if not self.is_sequential:
+            for chunk in self._chunks:
+                self._write_head(chunk)
+                self._write_tail(chunk)
+
+    def _write_head(self, chunk: _Chunk) -> None:
+        self._write_framing(chunk.saved.position, chunk.framing.head)
+
+    def _write_tail(self, chunk: _Chunk) -> None:
+        size = chunk.framing.data_size
+        data = Span(chunk.data_position, size, sparse_crc(size, chunk.written))
+        self.written.append(data)
+        self._write_framing(data.start + size, chunk.framing.tail(data.crc))
+        chunk.written.clear()
+
+    def _write_framing(self, position: int, data: bytes) -> None:
+        self._archive.write(self._start + position, data)
+        self.written.append(Span(position, len(data), crc32(data)))

@@ -20,7 +20,7 @@ from trtllm_export.storage.checksums import Span, verify_storage
 from trtllm_export.storage.prefetching import WantedRows, prefetched_rows, wanted_rows
 from trtllm_export.storage.reading import Array
 from trtllm_export.storage.tensors import SMALL_CHUNK, Storage
-from trtllm_export.stream.jobs import Placed, Scatter, divide_tensors
+from trtllm_export.stream.jobs import Placed, Scatter, divide_tensors, run_jobs
 from trtllm_export.stream.sinks import Sink
 from trtllm_export.targets.plan import PlannedTensor, WeightFile, stored_parts
 
@@ -129,8 +129,9 @@ def fill(window: list[_Piece], files: int) -> Filled:
     parts = _with_factors([part for it in placed for part in parts_of(it.tensor)])
     with prefetched_rows(_wanted(parts), 2 * WINDOW_BYTES):
         blocks = [_Block(np.zeros(size, np.uint8)) for size in sizes]
-        for job in divide_tensors(placed):
-            for storage, spans in job.run(blocks).seen.items():
+        jobs = list(divide_tensors(placed))
+        for job, outcome in zip(jobs, run_jobs(jobs, blocks), strict=True):
+            for storage, spans in outcome.seen.items():
                 assert isinstance(job, Scatter)
                 seen[storage, job.tensor.name] += spans
         for (storage, name), spans in seen.items():

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TypeVar
 
 from isal.isal_zlib import crc32, crc32_combine
 
@@ -17,37 +14,12 @@ from trtllm_export.storage.checksums import Span, add_span, merged_spans, sparse
 from trtllm_export.storage.tensors import Locator, Storage
 from trtllm_export.stream import windows
 from trtllm_export.stream.disk import DiskSink
-from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide, in_batches
+from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide, in_batches, run_jobs
 from trtllm_export.stream.sinks import Sink
+from trtllm_export.stream.threads import in_order
 from trtllm_export.targets.plan import WeightFile
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _Finished = Generator[tuple[int, int], None, None]  # the index of a file, and its CRC-32
-_MOST_THREADS = 8  # memory bandwidth is spent by then, and each thread's buffers count against our memory
-_REMOTE_THREADS = 6
-
-
-def in_order(
-    work: Callable[[Item], Result], items: Iterable[Item], is_remote: bool = False
-) -> Generator[tuple[Item, Result], None, None]:
-    """Like Executor.map, but only a few items are under way at once, so memory stays flat and Ctrl-C is prompt.
-
-    Work on a store mostly waits, so it gets more threads than cores, and its results are large, so few queue.
-    """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = _REMOTE_THREADS if is_remote else max(2, min(cores, _MOST_THREADS))
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[tuple[Item, Future[Result]]] = deque()
-    try:
-        for item in items:
-            pending.append((item, pool.submit(work, item)))
-            if len(pending) > (threads if is_remote else 8 * threads):
-                yield pending[0][0], pending.popleft()[1].result()
-        while pending:
-            yield pending[0][0], pending.popleft()[1].result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class _Ledger:
@@ -146,7 +118,7 @@ def _by_source(files: Sequence[WeightFile], sinks: Sequence[Sink], advance: Call
         return index, sparse_crc(files[index].size, [headers[index], *ledger.written.pop(index, ())])
 
     yield from map(finished, ledger.idle(len(files)))
-    with closing(in_order(lambda batch: [job.run(sinks) for job in batch], in_batches(jobs))) as done:
+    with closing(in_order(lambda batch: run_jobs(batch, sinks), in_batches(jobs))) as done:
         for job, outcome in (pair for batch, outcomes in done for pair in zip(batch, outcomes, strict=True)):
             yield from map(finished, ledger.record(job, outcome))
             advance(sum(span.size for _, spans in outcome.written for span in spans))
