@@ -171,6 +171,7 @@ FAMILIES = {
     "latent": latent(),
     "gpt-oss": gpt_oss(),
     "gpt-oss-2048": gpt_oss(hidden=2048, ffn=2048, experts=32),  # rows of a power of two are the hardest to transpose
+    "wide-experts": gpt_oss(layers=2, hidden=5120, ffn=8192, experts=4),  # Llama 4's, which are cut to be transposed
     "one-wide-layer": latent(layers=1, hidden=4096, ffn=1024, vocab=4096),
 }
 

@@ -1,11 +1,11 @@
-"""python -m benchmarks.inputs NAME PATH: write one of the benchmarks' inputs."""
+"""python -m benchmarks.inputs NAME PATH: write one of the benchmarks' inputs. NAME may be MODEL/FORM."""
 
 import random
 import shutil
 import string
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -21,14 +21,39 @@ MODELS = {
     "8b": replace(LLAMA_1B, layers=32, hidden=4096, head_size=128, ffn=14336),
     "160-layers": replace(LLAMA_1B, layers=160),
     "64-layers": replace(LLAMA_1B, layers=64),
-    "float32": replace(LLAMA_1B, layers=8, vocab=64000, dtype=torch.float32),
-    "moe": replace(LLAMA_1B, layers=12, hidden=1024, heads=16, ffn=512, experts=64),
+    "small": Model(layers=14, hidden=1792, heads=28, kv_heads=4, head_size=64, ffn=6400, vocab=100_000),
+    "large": Model(layers=12, hidden=3584, heads=28, kv_heads=4, head_size=128, ffn=11008, vocab=100_000),
     "wide-vocabulary": Model(vocab=250_000),
 }
 INDEXES = {  # the model, and the TP at which it was saved
     "405b": (replace(LLAMA_1B, layers=126, hidden=16384, heads=128, head_size=128, ffn=53248), 8),
     "100k-chunks": (replace(LLAMA_1B, layers=65, hidden=4096, head_size=128, ffn=1536, experts=128), 4),
 }
+
+
+class Gpt(Model):
+    """GPT-2's layers, whose linears a Hugging Face folder holds transposed."""
+
+    def config(self):
+        return super().config(activation="gelu", position_embedding_type="learned_absolute", openai_gelu=True)
+
+    def shapes(self):
+        shapes = super().shapes() | {"model.embedding.position_embeddings.weight": (8192, self.hidden)}
+        for name in (f"{synthetic.LAYERS}mlp.linear_fc1.{it}" for it in ("weight", "bias")):
+            shapes[name] = self.layers, self.ffn, *shapes[name][2:]
+        return shapes
+
+
+def in_form(model, form):
+    """Of about the same size."""
+    if form == "float32":
+        return replace(model, layers=model.layers // 2, vocab=model.vocab // 2, dtype=torch.float32)
+    if form == "gpt":
+        changes = {"kv_heads": model.heads, "ffn": 4 * model.hidden, "bias": True, "tied": True, "vocab": 50304}
+        return Gpt(**asdict(model) | changes | {"layers": model.layers * 3 // 2})
+    if form == "moe":
+        return replace(model, ffn=model.ffn // 16, experts=16)
+    return model
 
 
 def archive(folder, path, *flags):
@@ -67,8 +92,6 @@ def write_many_chunks(name, path):
 def write(name, path):
     if name == "sentencepiece":
         return write_sentencepiece(path)
-    if name == "lora":
-        return synthetic.write_lora(path, LLAMA_1B, rank=16, alpha=32)
     if name == "kimi-k2":
         return megatron_lm.write_torch_dist(path, megatron_lm.KIMI_K2, optimizer=True, common_file=False)
     if name in families.FAMILIES:
@@ -78,16 +101,19 @@ def write(name, path):
     if name in INDEXES:
         model, tp = INDEXES[name]
         return synthetic.write_torch_dist(path, model.config(), model.noise_tensors(), tp, sparse=True)
-    model, folder = MODELS.get(name, LLAMA_1B), path.with_name("unpacked")
+    size, _, form = name.partition("/")
+    model, folder = in_form(MODELS[size], form), path.with_name("unpacked")
+    if form == "lora":
+        return synthetic.write_lora(path, model, rank=16, alpha=32)
     arguments = (folder, model.config(), model.noise_tensors(), 2)
-    if name == "zarr":
+    if form == "zarr":
         synthetic.write_zarr(*arguments)
-    elif name == "rank-files":
+    elif form == "rank-files":
         synthetic.write_rank_files(*arguments, pp=2)
     else:
-        state = synthetic.fp8_state(model, 8.0, 0.125) if name == "fp8" else None
+        state = synthetic.fp8_state(model, 8.0, 0.125) if form == "fp8" else None
         synthetic.write_torch_dist(*arguments, extra_state=state)
-    return archive(folder, path, *["-I", "gzip -1"] * (name == "gzip"))
+    return archive(folder, path, *["-I", "gzip -1"] * (form == "gzip"))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,28 @@
-"""Each suite prints a Markdown table of medians, and of ratios within one run."""
+"""Each suite prints a Markdown table of medians with their ranges, and of ratios within one run."""
 
 import re
 import shlex
+import statistics
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import product
 
 from benchmarks.timing import TOOL, Run, alternate, remove, table
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The history of the bicycle begins"
+TARGETS = {"trtllm, TP 4": ["--tp", 4], "hf": ["--format", "hf"], "nemo": ["--format", "nemo"]}
+SOURCES = {  # the form of the NeMo archive, and the flags that make the source out of it
+    "torch_dist": ("", None),
+    "zarr": ("zarr", None),
+    "rank files": ("rank-files", None),
+    "16 experts": ("moe", None),
+    "Hugging Face": ("", ["--format", "hf"]),
+    "TensorRT-LLM, TP 2": ("", ["--tp", 2]),
+    "GPT, torch_dist": ("gpt", None),
+    "GPT, Hugging Face": ("gpt", ["--format", "hf"]),
+}
 TRANSFORMERS = """
 import sys, time, torch, transformers
 name, dtype, prompt = sys.argv[1:]
@@ -29,7 +41,7 @@ class Suites:
 
     @contextmanager
     def made(self, name):
-        path = self.options.work / f"{name}.input"
+        path = self.options.work / f"{name.replace('/', '-')}.input"
         subprocess.run([sys.executable, "-m", "benchmarks.inputs", name, path], check=True)
         try:
             yield path
@@ -48,14 +60,16 @@ class Suites:
     def converting(self, source, *flags):
         return [*TOOL, "convert", source, "-o", self.out, "--no-tokenizer", *flags]
 
-    def race(self, *commands, cold=(), rounds=None):
-        return alternate(commands, rounds or self.options.rounds, self.out, cold)
+    def race(self, *commands, cold=(), rounds=None, warm_up=True):
+        return alternate(commands, rounds or self.options.rounds, self.out, cold, warm_up)
+
+    def copying(self, path):
+        return ["cp", "-r", "--reflink=never", path, self.out]
 
     def beside_cp(self, source, *flags, others=(), cold=False):
         """Ours, `cp -r` of the same output, and any others."""
         with self.exported(source, "--no-tokenizer", *flags) as kept:
-            copy = ["cp", "-r", "--reflink=never", kept, self.out]
-            return self.race(self.converting(source, *flags), copy, *others, cold=[source, kept] * cold)
+            return self.race(self.converting(source, *flags), self.copying(kept), *others, cold=[source, kept] * cold)
 
     def convert(self):
         """Each --source at each --tp and --dtype, beside cp and the --peer."""
@@ -76,31 +90,58 @@ class Suites:
             with self.made("1b") as source:
                 measure(source)
 
-    def storage(self):
-        """Every kind of storage, format and merge, at 3 GB."""
-        row = table("storage", "Case", "Ours", "Peak", "Baseline", "Ours / baseline", "The baseline is")
-        for name in ("zarr", "rank-files", "moe", "float32"):
-            with self.made(name) as source:
-                row(name, *against(*self.beside_cp(source, "--tp", 2)), "cp")
-        with self.made("gzip") as source:
+    def paths(self):
+        """Every form of source to every format, and the casts and merges, at 2 GB and 5 GB."""
+        for size in ("small", "large"):
+            row = table(f"paths, {size}: time over cp's, and peak", "Source", *TARGETS)
+            for name, (form, flags) in SOURCES.items():
+                with self.made(f"{size}/{form}") as archive:
+                    made = self.exported(archive, "--no-tokenizer", *flags, name="source") if flags else None
+                    with made or nullcontext(archive) as source:
+                        row(name, *(brief(*self.beside_cp(source, *target)) for target in TARGETS.values()))
+            with self.made(f"{size}/") as source, self.made(f"{size}/lora") as adapter:
+                for name, flags in (("To float16", ["--dtype", "float16"]), ("LoRA, rank 16", ["--lora", adapter])):
+                    row(name, *(brief(*self.beside_cp(source, *target, *flags)) for target in TARGETS.values()))
+            with self.made(f"{size}/float32") as source:
+                for dtype in ("bfloat16", "float16"):
+                    commands = (self.converting(source, *target, "--dtype", dtype) for target in TARGETS.values())
+                    *runs, cp = self.race(*commands, self.copying(source))
+                    row(f"float32 to {dtype}, over cp of the input", *(brief(run, cp) for run in runs))
+        row = table("paths, others", "Case", "Ours", "Peak", "Baseline", "Ours / baseline", "The baseline is")
+        with self.made("small/gzip") as source:
             gunzip = ["sh", "-c", 'gzip -dc "$0" > /dev/null', source]
-            row("gzip", *against(*self.race(self.converting(source), gunzip, rounds=3)), "gzip -dc")
-        with self.made("fp8") as source, self.made("lora") as adapter:
-            row("--format hf", *against(*self.beside_cp(source, "--format", "hf")), "cp")
-            with self.exported(source, "--no-tokenizer", "--format", "hf", name="hf") as folder:
-                row("hf source", *against(*self.beside_cp(folder, "--tp", 2)), "cp")
-            for name, flags in (("LoRA, rank 16", ["--lora", adapter]), ("FP8, stored scales", ["--quantize", "fp8"])):
-                runs = self.race(self.converting(source, "--tp", 2, *flags), self.converting(source, "--tp", 2))
-                row(name, *against(*runs), "the plain export")
+            row("gzip", *against(*self.race(self.converting(source), gunzip, warm_up=False)), "gzip -dc")
+        with self.made("1b/fp8") as source:
+            plain = self.converting(source, "--format", "hf")
+            *runs, baseline = self.race(*([*plain, "--quantize", mode] for mode in ("fp8", "fp8-block")), plain)
+            for name, run in zip(("fp8, from stored scales", "fp8-block"), runs, strict=True):
+                row(name, *against(run, baseline), "the plain export")
+
+    def quantize(self):
+        """The modes that calibrate, on a trained model and at 3 GB, beside the --quantize-peer."""
+        row = table("quantize", "Model", "Mode", "Ours", "Peak", "Peer", "Peer's peak", "Ours / peer")
+
+        def measure(name, source, group, rounds):
+            for mode in ("fp8", "nvfp4", "int4"):
+                ours = [*TOOL, "convert", source, "-o", self.out, "--format", "hf", "--quantize", mode]
+                words = shlex.split(self.options.quantize_peer or "")
+                peer = [[*words, source, self.out, mode, "--group", group]] if words else []
+                run, *peers = self.race(ours, *peer, rounds=rounds, warm_up=False)
+                row(name, mode, *cost(run), *([*cost(peers[0]), ratio(run, peers[0])] if peers else ["", "", ""]))
+
+        with self.exported(TRAINED, "--format", "hf") as source:
+            measure(TRAINED, source, group=64, rounds=None)  # 128 does not divide it
+        with self.made("1b") as archive, self.exported(archive, "--format", "hf", "--tokenizer", TRAINED) as source:
+            measure("1b", source, group=128, rounds=1)
 
     def families(self):
         """A hybrid, 256 experts with latent attention, and GPT-OSS, at 3 GB; and verify on one layer of 6 GB."""
         row = table("families", "Case", "Ours", "Peak", "cp", "Ours / cp")
-        for name in ("hybrid", "latent", "gpt-oss", "gpt-oss-2048"):
+        for name in ("hybrid", "latent", "gpt-oss", "gpt-oss-2048", "wide-experts"):
             with self.made(name) as source:
                 row(name, *against(*self.beside_cp(source, "--format", "hf")))
         with self.made("one-wide-layer") as source, self.exported(source, "--no-tokenizer", "--format", "hf") as kept:
-            (run,) = self.race([*TOOL, "verify", kept, "--against", source], rounds=1)
+            (run,) = self.race([*TOOL, "verify", kept, "--against", source], warm_up=False)
             row("verify, one layer of 256 experts", *cost(run), "", "")
 
     def scale(self):
@@ -138,20 +179,20 @@ class Suites:
         row = table("verify", "Case", "Time", "Peak")
         for name, flags in (("1b", ["--tp", 2]), ("1b", ["--format", "hf"]), ("64-layers", ["--tp", 2])):
             with self.made(name) as source, self.exported(source, "--no-tokenizer", *flags) as kept:
-                (run,) = self.race([*TOOL, "verify", kept, "--against", source], rounds=2)
+                (run,) = self.race([*TOOL, "verify", kept, "--against", source], warm_up=False)
                 row(f"{name}, {' '.join(map(str, flags))}", *cost(run))
 
     def generate(self):
         """Tokens a second on a trained model, beside transformers' own generate."""
         row = table("generate", "Form", "dtype", "Ours", "transformers", "Ours / transformers")
-        forms = {"hf": ["--format", "hf"], "nemo": ["--format", "nemo"], "trtllm": [], "trtllm, TP 3": ["--tp", 3]}
+        forms = {"hf": ["--format", "hf"], "trtllm, TP 3": ["--tp", 3]}
         for (form, flags), dtype in product(forms.items(), ("bfloat16", "float32")):
             with self.exported(TRAINED, *flags) as model:
                 ours = Run([*TOOL, "generate", model, PROMPT, "--greedy", "--max-new-tokens", 128, "--dtype", dtype])
                 theirs = Run([sys.executable, "-c", TRANSFORMERS, TRAINED, dtype, PROMPT])
-                speeds = [[speed(run) for run in (ours, theirs)] for _ in range(3)]
-                a, b = (sorted(column)[1] for column in zip(*speeds, strict=True))
-                row(form, dtype, a, b, f"{a / b:.2f}")
+                speeds = [[speed(run) for run in (ours, theirs)] for _ in range(self.options.rounds)]
+                a, b = zip(*speeds, strict=True)
+                row(form, dtype, spread(a), spread(b), spread([x / y for x, y in speeds]))
 
     def interfaces(self):
         """Each command beside its Python function, on a tiny model and a trained one."""
@@ -161,7 +202,7 @@ class Suites:
                 with self.exported(source) as kept:
                     for command, flags, call in self._calls(str(source), str(kept), str(self.out)):
                         script = f"import trtllm_export as t; t.{command}({call})"
-                        runs = self.race([*TOOL, command, *flags], [sys.executable, "-c", script], rounds=3)
+                        runs = self.race([*TOOL, command, *flags], [sys.executable, "-c", script])
                         row(source.name, command, *against(*runs))
 
     @staticmethod
@@ -180,8 +221,14 @@ class Suites:
         ]
 
 
+def spread(values):
+    """The median and the range."""
+    ends = f" ({min(values):.2f}-{max(values):.2f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.2f}{ends}"
+
+
 def seconds(run):
-    return f"{run.median:.2f} s"
+    return f"{spread(run.seconds)} s"
 
 
 def cost(run):
@@ -189,7 +236,12 @@ def cost(run):
 
 
 def ratio(a, b):
-    return f"{a.median / b.median:.2f}"
+    """Taken round by round, since the machine's speed drifts."""
+    return spread([x / y for x, y in zip(a.seconds, b.seconds, strict=True)])
+
+
+def brief(ours, baseline):
+    return f"{ratio(ours, baseline)}, {ours.peak} MiB"
 
 
 def against(ours, baseline):

@@ -51,11 +51,11 @@ def evict(*paths):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def alternate(commands, rounds, out, cold=()):
+def alternate(commands, rounds, out, cold=(), warm_up=True):
     """One round to warm up, then `rounds` in which the commands take turns. `out` is deleted after each."""
     runs = [Run(command) for command in commands]
     os.sync()  # or the writing back of the inputs competes with the first rounds
-    for number in range(rounds + 1):
+    for number in range(0 if warm_up else 1, rounds + 1):
         for run in runs:
             evict(*cold)
             run.once()
