@@ -238,10 +238,9 @@ def test_an_adapter_that_would_give_wrong_output_is_refused(machine, engine, con
     adapter = tmp_path / "adapter"
     adapter.mkdir()
     (adapter / "adapter_model.safetensors").symlink_to(converted("adapter") / "adapter_model.safetensors")
-    for fields, message in (({"use_dora": True}, "sets use_dora"), ({"target_modules": ["lm_head"]}, "adapts lm_head")):
-        (adapter / "adapter_config.json").write_text(json.dumps(config | fields))
-        with pytest.raises(ExportError, match=message):
-            engine("llama", adapters=[adapter])
+    (adapter / "adapter_config.json").write_text(json.dumps(config | {"use_dora": True}))
+    with pytest.raises(ExportError, match="sets use_dora"):
+        engine("llama", adapters=[adapter])
     with pytest.raises(ExportError, match="cannot be attached to DecoderModel"):
         engine("t5", adapters=[converted("adapter")])
     with pytest.raises(ExportError, match="--format hf"):

@@ -1,19 +1,16 @@
 """PEFT adapters that stay separate from the weights, so that each request can choose one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from msgspec import Struct
-
 from trtllm_export.base.errors import ExportError, listing
-from trtllm_export.model.spec import Size
+from trtllm_export.sources.hf.peft_folder import PeftAdapter, PeftConfig, read_peft
 from trtllm_export.sources.trtllm.config import ModelConfig
-from trtllm_export.storage.documents import read_json, typed
-from trtllm_export.storage.files import DiskFolder, File
-from trtllm_export.storage.safetensors import read_safetensors
+from trtllm_export.storage.files import DiskFolder
 
-FILES = ("adapter_config.json", "adapter_model.safetensors")
+_IGNORED_SETTINGS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices")
+_FILES = ("adapter_config.json", "adapter_model.safetensors")
 MERGE = "Merge it into the weights instead, with `convert --lora`."
 
 # PEFT's name for each module that TensorRT-LLM can adapt, and its own.
@@ -31,49 +28,48 @@ MODULES = {  # by how the architecture's name begins; the first that matches cou
 }
 
 
-class _PeftConfig(Struct):
-    r: Size
-    lora_alpha: float
-    target_modules: list[str]
-    peft_type: str = "LORA"
-    # TensorRT-LLM would ignore these, and give wrong output.
-    use_dora: bool = False
-    bias: str = "none"
-    rank_pattern: dict[str, int] | None = None
-    alpha_pattern: dict[str, float] | None = None
-    modules_to_save: list[str] | None = None
-
-
 def adapter_flags(adapters: Sequence[Path], model: ModelConfig) -> list[str]:
     if not adapters:
         return []
     names = next((names for starts, names in MODULES.items() if model.architecture.startswith(starts)), None)
     if names is None:
         raise ExportError(f"an adapter cannot be attached to {model.architecture}", MERGE)
-    configs = [_read_adapter(adapter) for adapter in adapters]
-    modules = set()
-    for adapter, config in zip(adapters, configs, strict=True):
-        targets = {target.rpartition(".")[2] for target in config.target_modules}
-        if unknown := targets - set(names):
-            raise ExportError(
-                f"{adapter} adapts {listing(sorted(unknown), 'and')}, which TensorRT-LLM cannot attach",
-                f"For {model.architecture} it knows {listing(names, 'and')}.",
-                MERGE,
-            )
-        if "o_proj" in targets:
-            check_output_width(adapter, model.num_attention_heads * model.head_width, model.hidden_size)
+    modules, rank = set(), 0
+    for path in adapters:
+        adapter = _read_adapter(path)
+        modules |= adapted_modules(path, adapter.config, adapter.weights.tensors, model.architecture, names)
+        check_output_width(path, modules, model.num_attention_heads * model.head_width, model.hidden_size)
         _check_tensors(adapter, model)
-        modules |= {names[target] for target in targets}
+        rank = max(rank, adapter.config.r)
     if names is LLAMA and modules & _BRANCHES:
         modules |= _BRANCHES  # a fused MLP adapts neither branch unless the engine is built for both
     return [
         *("--lora_plugin", "auto", "--lora_ckpt_source", "hf", "--lora_dir", *map(str, adapters)),
-        *("--lora_target_modules", *sorted(modules), "--max_lora_rank", str(max(config.r for config in configs))),
+        *("--lora_target_modules", *sorted(modules), "--max_lora_rank", str(rank)),
     ]
 
 
-def check_output_width(adapter: object, width: int, hidden: int) -> None:
-    if width != hidden:
+def adapted_modules(
+    label: object, config: PeftConfig, tensors: Iterable[str], architecture: str, names: Mapping[str, str]
+) -> set[str]:
+    """TensorRT-LLM's names for what an adapter adapts, if it is plain LoRA on some of `names`."""
+    if fields := [name for name in _IGNORED_SETTINGS if getattr(config, name)]:
+        raise ExportError(f"{label} sets {listing(fields, 'and')}", "Only plain LoRA can be attached.", MERGE)
+    modules = set()
+    for name in tensors:
+        match = re.search(r"(\w+)\.lora_[AB]\.weight$", name)
+        if not match or match[1] not in names:
+            raise ExportError(
+                f"{label} adapts {match[1] if match else name}, which TensorRT-LLM cannot attach",
+                f"For {architecture} it takes LoRA on {listing(names, 'and')}.",
+                MERGE,
+            )
+        modules.add(names[match[1]])
+    return modules
+
+
+def check_output_width(adapter: object, modules: set[str], width: int, hidden: int) -> None:
+    if ATTENTION["o_proj"] in modules and width != hidden:
         raise ExportError(
             f"{adapter} adapts o_proj, which TensorRT-LLM cannot attach to this model",
             f"It takes o_proj's input to be the hidden size, {hidden}, but the heads make it {width}.",
@@ -81,23 +77,17 @@ def check_output_width(adapter: object, width: int, hidden: int) -> None:
         )
 
 
-def _read_adapter(path: Path) -> _PeftConfig:
+def _read_adapter(path: Path) -> PeftAdapter:
     advice = "Expected a PEFT adapter's folder. `convert ADAPTER --format hf` makes one from a NeMo adapter."
-    file, _ = (DiskFolder(path).require(name, advice) for name in FILES)
-    config = typed(read_json(file), _PeftConfig, f"{file} cannot be used")
-    unsupported = {
-        "peft_type": config.peft_type != "LORA",
-        "bias": config.bias != "none",
-        **{name: getattr(config, name) for name in ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save")},
-    }
-    if fields := [name for name, present in unsupported.items() if present]:
-        raise ExportError(f"{file} sets {listing(fields, 'and')}", "Only plain LoRA can be attached.", MERGE)
-    return config
+    for name in _FILES:
+        DiskFolder(path).require(name, advice)
+    return read_peft(DiskFolder(path))
 
 
-def _check_tensors(path: Path, model: ModelConfig) -> None:
+def _check_tensors(adapter: PeftAdapter, model: ModelConfig) -> None:
     """Upstream would build the engine, and find this out at the first request."""
-    for name, tensor in read_safetensors(File.at(path / FILES[1])).items():
+    path = adapter.folder
+    for name, tensor in adapter.weights.tensors.items():
         if not (match := re.search(r"\.(\d+)\..*\b(\w+)\.lora_([AB])\.weight$", name)):
             continue
         if ".attn.c_proj." in name:  # upstream knows a module by its last name, and would take this for the MLP's

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trtllm_export.base.errors import ExportError, listing
-from trtllm_export.deploy.building.adapters import ATTENTION, LLAMA, MERGE, PHI, check_output_width
+from trtllm_export.deploy.building.adapters import ATTENTION, LLAMA, MERGE, PHI, adapted_modules, check_output_width
 from trtllm_export.sources.hf.peft_folder import PeftConfig, read_peft
 from trtllm_export.storage.files import DiskFolder
 
@@ -17,7 +17,6 @@ _MODULES = {
     "MistralForCausalLM": ATTENTION,
     "Phi3ForCausalLM": PHI,
 }
-_IGNORED_SETTINGS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices")
 
 
 def adapter_folder(number: int) -> str:
@@ -27,28 +26,17 @@ def adapter_folder(number: int) -> str:
 
 def backend_modules(label: object, config: PeftConfig, tensors: Iterable[str], model: Mapping[str, Any]) -> set[str]:
     """The backend's names for what an adapter adapts. `model` is the base's config.json."""
-    architecture = (model.get("architectures") or [None])[0]
-    if (names := _MODULES.get(architecture or "")) is None:
+    architecture = (model.get("architectures") or ["a model of no class"])[0]
+    if (names := _MODULES.get(architecture)) is None:
         raise ExportError(
             f"the PyTorch backend cannot attach an adapter to {architecture}",
             f"It can to {listing(_MODULES, 'and')}.",
             MERGE,
         )
-    if fields := [name for name in _IGNORED_SETTINGS if getattr(config, name)]:
-        raise ExportError(f"{label} sets {listing(fields, 'and')}", "Only plain LoRA can be attached.", MERGE)
-    targets = set()
-    for name in tensors:
-        target = name.removesuffix(".lora_A.weight").removesuffix(".lora_B.weight").rpartition(".")[2]
-        if target not in names:
-            raise ExportError(
-                f"{label} holds {name}, which the PyTorch backend cannot attach",
-                f"For {architecture} it takes LoRA on {listing(names, 'and')}.",
-                MERGE,
-            )
-        targets.add(target)
-    if "o_proj" in targets and model.get("head_dim"):
-        check_output_width(label, model["num_attention_heads"] * model["head_dim"], model["hidden_size"])
-    return {names[target] for target in targets}
+    modules = adapted_modules(label, config, tensors, architecture, names)
+    if model.get("head_dim"):
+        check_output_width(label, modules, model["num_attention_heads"] * model["head_dim"], model["hidden_size"])
+    return modules
 
 
 def attached_adapters(path: Path) -> list[Path]:
