@@ -7,7 +7,7 @@ import torch
 from tests.conversion.helpers import contents
 from tests.runtime.models import load_transformers
 from trtllm_export import ExportError, convert, open_checkpoint, verify
-from trtllm_export.calibration import inputs
+from trtllm_export.calibration import gptq, inputs
 from trtllm_export.calibration.compensated import CompensatedLayer
 from trtllm_export.calibration.gptq import Compensation, add_moments_, cholesky_, search_scales
 from trtllm_export.calibration.text import calibration_texts
@@ -28,6 +28,21 @@ def seeded():
 def test_torch_and_numpy_round_alike(grid):
     values = torch.cat([torch.randn(10_000) * 10 ** torch.linspace(-4, 3, 10_000), torch.arange(-512, 512) / 32])
     np.testing.assert_array_equal(nearest_(values.clone(), grid), grid.decode(grid.encode(values.numpy())))
+
+
+@pytest.mark.parametrize(
+    "private_call",
+    [
+        lambda a, b: torch.ops.mkldnn.renamed(a, b),
+        lambda a, b: torch.ops.aten.mm(a, b, None, "another signature"),
+        lambda a, b: a @ b.as_strided(b.shape, (b.shape[1], 1)).T,  # as if it ignored strides
+    ],
+)
+def test_products_are_right_whatever_becomes_of_torchs_private_call(monkeypatch, private_call):
+    monkeypatch.setattr(gptq, "_onednn_product", private_call)
+    monkeypatch.setattr(gptq, "_has_onednn_product", gptq._has_onednn_product.__wrapped__)  # without its cache
+    a, b = torch.randn(2, 30, 30)
+    torch.testing.assert_close(gptq.product(a, b.T), a @ b)
 
 
 def test_the_factor_in_blocks_is_choleskys():
@@ -53,8 +68,8 @@ def test_searched_scales_and_compensation_each_lower_the_error_on_new_inputs(sch
 @pytest.mark.parametrize("mode", ["int4", "nvfp4"])
 def test_gptq_loses_less_than_rounding(original, exported, mode):
     folders = (exported(DENSE, mode, format="hf", **options) for options in ({}, {"method": "round"}))
-    gptq, rounded = (verify(folder, original(DENSE), tokens=256).logits.kl for folder in folders)
-    assert gptq < 0.8 * rounded
+    compensated, rounded = (verify(folder, original(DENSE), tokens=256).logits.kl for folder in folders)
+    assert compensated < 0.8 * rounded
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])  # run by transformers, and by the reference runtime
@@ -137,6 +152,19 @@ def test_an_interrupted_run_resumes_at_the_last_finished_layer(
     assert quantised_layers == redone and contents(tmp_path / "out") == contents(expected)
     assert len(reports) == len(redone) + 1 and reports[-1][0] == reports[-1][1]
     assert {path.name for path in tmp_path.iterdir()} == {"out", "other.txt"}
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_run_resumes_on_a_machine_that_computes_in_another_type(original, monkeypatch, tmp_path, quick):
+    monkeypatch.setattr(inputs, "_is_quick_in_bfloat16", lambda device: True)
+    source, rows = open_checkpoint(original("llama")), torch.randint(384, (2, 20)).tolist()
+    first, second = (inputs.Pass(source, rows, "cpu", False, it) for it in (quick, not quick))
+    first.run_to(0, None)
+    first.save(tmp_path / "hidden")
+    second.resume(tmp_path / "hidden", 1)
+    assert second.hidden[0].dtype != first.hidden[0].dtype
+    peaks = [it.run_to(1, None).sites["qkv", None].peaks.float() for it in (first, second)]
+    torch.testing.assert_close(*peaks, rtol=0.03, atol=0)
 
 
 def test_rank_jobs_share_one_calibration(original, exported, text, tmp_path, quantised_layers):

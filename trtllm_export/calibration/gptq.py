@@ -3,6 +3,10 @@
 Error compensation is Frantar et al.'s GPTQ, in the form of Chee et al.'s LDLQ, which needs no inverse.
 """
 
+import itertools
+import platform
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -22,11 +26,28 @@ _INTEGER_TRIALS = [1 - step * 0.05 for step in range(7)]
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.T, by oneDNN where it can be. This entry to it copies neither `b`, even if transposed, nor the result."""
-    if a.is_cpu and a.numel() and torch.backends.mkldnn.is_available():
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
-        return result
-    return a @ b.T
+    """a @ b.T"""
+    return _onednn_product(a, b) if a.is_cpu and a.numel() and _has_onednn_product() else a @ b.T
+
+
+def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
+    """Up to twice as quick as any public call: `@` is slow on AMD, and `to_mkldnn` copies `b` and the result."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+    return result
+
+
+@cache
+def _has_onednn_product() -> bool:
+    """That call is private to torch, so it is tried first, on each layout that it will get. Arm has other kernels."""
+    if platform.machine() != "x86_64":
+        return False
+    values = torch.randint(-9, 9, (96, 96), generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    a, b = values[:40, 8:], values[40:, 8:]  # small whole numbers, so that every sum is exact
+    pairs = itertools.product(*([it, it.contiguous(), it.T.contiguous().T] for it in (a, b)))
+    try:
+        return all(torch.equal(_onednn_product(*pair), a @ b.T) for pair in pairs)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def add_moments_(moments: Tensor, channels: Tensor) -> Tensor:
@@ -66,9 +87,8 @@ def search_scales(weight: Tensor, energy: Tensor, scheme: Scheme, tensor_scale: 
         blocks = rows.unflatten(1, energy.shape) / tensor_scale
         holding = torch.maximum(blocks.amax(-1) / grid.highest, blocks.amin(-1) / grid.lowest)
         trials = holding * holding.new_tensor(_FP4_TRIALS if is_fp4 else _INTEGER_TRIALS)[:, None, None]
-        trials = nearest_scales_(
-            trials if is_fp4 else trials.to(dtype).float(), scheme
-        )  # loaders have those in 16 bits
+        trials = trials if is_fp4 else trials.to(dtype).float()  # loaders have INT4's in 16 bits
+        trials = nearest_scales_(trials, scheme)
         errors = torch.empty_like(trials)
         for scales, error in zip(trials, errors, strict=True):
             exact = blocks / scales[..., None]

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.backends import mkldnn
 
 from trtllm_export.base.errors import ExportError
 from trtllm_export.calibration.gptq import add_moments_
@@ -76,6 +75,11 @@ class Observer(Probe):
         return self.sites[site.name, site.expert].peaks.max().item()
 
 
+def _is_quick_in_bfloat16(device: torch.device) -> bool:
+    """torch has no public way to ask this of a CPU, so its private one may be missing."""
+    return device.type != "cpu" or bool(getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)())
+
+
 class Pass:
     """The text on its way through the model."""
 
@@ -87,8 +91,8 @@ class Pass:
         backend = backend_of(source, self.label, "float32", preferred="trtllm")  # which starts sooner
         if with_cache and isinstance(backend, TransformersBackend):  # or it would show no keys and values
             backend.quantization = Quantization(kv_cache_quant_algo="FP8")
-        is_fast = self.device.type != "cpu" or (mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        dtype = torch.bfloat16 if quick and source.dtype == "bfloat16" and is_fast else torch.float32
+        in_bfloat16 = quick and source.dtype == "bfloat16" and _is_quick_in_bfloat16(self.device)
+        dtype = torch.bfloat16 if in_bfloat16 else torch.float32
         self.stack: LayerStack = backend.stacks(self.device, deferred=True, dtype=dtype)[""]
         batches = torch.tensor(rows).split(max(1, _BATCH_TOKENS // len(rows[0])))
         self.hidden, self.steps = map(list, zip(*map(self.stack.begin, batches), strict=True))
@@ -115,4 +119,5 @@ class Pass:
         hidden, step = self.stack.begin(torch.zeros(1, 1, dtype=torch.long))
         for index in range(layers):
             hidden = self.stack.layer(index)(hidden, step, Peaks())
-        self.hidden, self.next_layer = torch.load(path, map_location=self.device, weights_only=True), layers
+        saved = torch.load(path, map_location=self.device, weights_only=True)
+        self.hidden, self.next_layer = [it.to(hidden.dtype) for it in saved], layers  # another device may have saved it
