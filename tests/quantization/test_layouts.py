@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.conversion.helpers import assert_refused, config_of, rank
-from trtllm_export import convert
+from trtllm_export import convert, verify
 
 DENSE, LAYER = "llama with biases", "model.layers.1."
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -124,6 +124,9 @@ def test_keep_spares_all_that_is_fused_with_what_it_names(original, exported):
         (DENSE, "--quantize fp8-block --format hf --method gptq", ["--method"]),
         (DENSE, "--quantize nvfp4 --keep nothing", ["--keep nothing"]),
         (DENSE, "--quantize nvfp4 --keep layers", ["leaves nothing"]),
+        (DENSE, "--quantize fp8 --pp 2 --keep layers.0", ["layers 0 and 1 differently", "--pp"]),
+        (DENSE, "--quantize fp8 --pp 2 --keep layers.1.mlp", ["layers 0 and 1 differently"]),
+        (DENSE, "--quantize int4 --tp 2 --keep down_proj", ["mlp.down, whose bias", "--tp"]),
         (DENSE, "--method gptq", ["--quantize"]),
         ("llama", "--quantize fp8-block --format hf", ["64 inputs", "multiple of 128", "--quantize fp8,"]),
         ("llama", "--quantize int4 --tp 2", ["multiple of 128", "smaller --tp"]),
@@ -177,3 +180,24 @@ def test_a_layer_that_is_wholly_16_bit_is_excluded_by_its_own_name(exported):
     excluded = config_of(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
     assert [name for name in excluded if name[-1].isdigit()] == ["model.layers.2"]
     assert "model.layers.2" not in config_of(out)["quantization_config"]["ignore"]
+
+
+def test_int8_spares_tensors_as_well_as_modules(original, tmp_path):
+    """The build looks up its modules among the patterns, and the loader the tensors that it would pack."""
+    for name, keep, module, tensors in [
+        ("llama", "down_proj", "mlp.proj", ["mlp.proj.weight"]),
+        ("mixtral", "experts", "mlp", ["mlp.fc.weight", "mlp.proj.weight"]),
+    ]:
+        out = convert(original(name), tmp_path / name, quantize="int8", keep=[keep]).out
+        excluded = config_of(out)["quantization"]["exclude_modules"]
+        assert {f"transformer.layers.1.{it}" for it in (module, *tensors)} <= set(excluded)
+        assert verify(out, original(name), tokens=32).failures == []
+
+
+def test_every_pipeline_stage_numbers_its_layers_from_zero(original, tmp_path):
+    out = convert(original("llama"), tmp_path / "out", quantize="fp8", pp=2, keep=["layers.[02].mlp"]).out
+    excluded = config_of(out)["quantization"]["exclude_modules"]
+    for stage in (0, 1):
+        for name, tensor in rank(out, stage).items():
+            if name.startswith("transformer.layers.") and tensor.ndim == 2:
+                assert (tensor.dtype == torch.bfloat16) == (name.removesuffix(".weight") in excluded)

@@ -22,7 +22,7 @@ verify_only_faults = partial(verify, max_kl=math.inf, tokens=64)  # random model
     ("name", "mode", "options"),
     [
         (DENSE, "nvfp4", HF),
-        (DENSE, "nvfp4", {"tp": 4, "pp": 2, "keep": "layers.1.mlp.down_proj"}),
+        (DENSE, "nvfp4", {"tp": 4, "pp": 2, "keep": "down_proj"}),
         (DENSE, "int4", HF),
         (DENSE, "int4", {"tp": 2}),
         (DENSE, "fp8", {"method": "gptq"}),

@@ -51,11 +51,11 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
         raise ExportError(f"{model} cannot be exported with {option}", cause, advice + smaller)
     scheme = next(scheme for scheme in _SCHEMES[mode] if not scheme or not linears.size_problem(scheme))
     compensated = (options.get("method") or ("gptq" if mode in _FOUR_BITS else "round")) == "gptq"
-    sites, kv_cache = (
-        [site for site in linears.sites if mode and _takes(scheme, site, stack)],
-        bool(options.get("kv_cache")),
-    )
+    sites = [site for site in linears.sites if mode and _takes(scheme, site, stack)]
+    kv_cache = bool(options.get("kv_cache"))
     recipe = Recipe(stack, plan.format, plan.dtype, store, scheme, compensated, kv_cache, sites, linears.stacked)
+    if options.get("keep") and (cause := _stage_problem(recipe, split) or _bias_problem(recipe, split)):
+        raise ExportError(f"{model} cannot be exported with this --keep", cause)
     if options.get("calibration") and not recipe.needs_inputs and not kv_cache:
         raise ExportError("--calibration would have no effect", f"{option} with --method round runs no text.")
     plan.notes += _notes(recipe)
@@ -117,6 +117,34 @@ def _not_kept(stack: Stack, format: str, patterns: Sequence[str]) -> list[Site]:
         kept |= {unit(entry.slots[0]) for entry in named if entry.slots[0].parameter == "weight"}
     sites = [site for site in sites_of(stack) if unit(site.slots[0]) not in kept]
     return [site for site in sites if site.expert is not None] if _class_of(stack) == _EXPERTS_ONLY else sites
+
+
+def _stage_problem(recipe: Recipe, split: Split) -> str | None:
+    """Pipeline stages share one list of what stays 16-bit, but each numbers its layers from 0."""
+    quantised: dict[int, set[str]] = defaultdict(set)
+    for site in recipe.sites:
+        quantised[site.layer].add(site.name)
+    for stage in range(1, split.pp):
+        for place, layer in enumerate(split.layers_of(stage, recipe.stack.spec.layers)):
+            if quantised[place] != quantised[layer]:
+                return (
+                    f"It treats layers {place} and {layer} differently, but they have the same name in their pipeline "
+                    "stages. Spare the same in both, or leave out --pp."
+                )
+    return None
+
+
+def _bias_problem(recipe: Recipe, split: Split) -> str | None:
+    """INT4's loader leaves a row-parallel bias on the first rank only, but a 16-bit linear needs it on each."""
+    stack = recipe.stack
+    for slot in stack.views if isinstance(recipe.scheme, Int4) and split.tp > 1 else ():
+        is_row_bias = slot.parameter == "bias" and stack.architecture.roles[slot.role].split == "columns"
+        if is_row_bias and slot._replace(parameter="weight") not in recipe.site_of:
+            return (
+                f"It spares layer {slot.layer}'s {slot.role}, whose bias an INT4 engine would lose on all ranks but "
+                "the first. Quantise that too, or leave out --tp."
+            )
+    return None
 
 
 class _Linears:

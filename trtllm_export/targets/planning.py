@@ -16,8 +16,7 @@ from trtllm_export.targets.plan import Plan
 from trtllm_export.targets.trtllm import plan_trtllm
 
 if TYPE_CHECKING:
-    from pathlib import Path
-from typing_extensions import Unpack
+    from typing_extensions import Unpack
 
 
 def plan_export(model: Model, *, store: Path = Path(), **options: Unpack[TargetOptions]) -> Plan:
@@ -34,12 +33,8 @@ def plan_export(model: Model, *, store: Path = Path(), **options: Unpack[TargetO
         raise model.faults[0]
     plan = Plan(options.get("format", "trtllm"), options.get("dtype") or model.dtype)
     split = split_of(options)
-    for name in ("method", "keep", "calibration"):
-        if (
-            options.get(name)
-            and not options.get("quantize")
-            and not (name == "calibration" and options.get("kv_cache"))
-        ):
+    for name in ("method", "keep") if options.get("kv_cache") else ("method", "keep", "calibration"):
+        if options.get(name) and not options.get("quantize"):
             raise ExportError(f"--{name} would have no effect", "It goes with --quantize.")
     quantizer = None
     if options.get("quantize") or options.get("kv_cache"):

@@ -71,9 +71,8 @@ class Quantizer:
         recipe, scheme = self.recipe, self.recipe.scheme
         assert scheme is not None
         if scheme.block[0] > 1:  # but a block of several rows may hold rows of two slots
-            return self._rounded(entry.slots, pack(entry, [recipe.stack.views[slot] for slot in entry.slots]))[
-                of_scales
-            ]
+            whole = pack(entry, [recipe.stack.views[slot] for slot in entry.slots])
+            return self._rounded(entry.slots, whole)[of_scales]
         if not of_scales and (head_size := entry.facts["head_size"]):
             entry = entry._replace(facts=entry.facts | {"head_size": head_size // scheme.packing[0]})
         return pack(entry, [shard(self._of_slot(slot, of_scales), slot, entry) for slot in entry.slots])
@@ -120,8 +119,10 @@ class Quantizer:
             has_site = stack.architecture.roles[slot.role].site
             if is_matrix and slot not in self.recipe.site_of and (has_site or not with_site_only):
                 module = entry.name.removesuffix(".weight")
-                if self.recipe.format == "trtllm":  # it counts layers across pipeline stages
+                if self.recipe.format == "trtllm":  # later pipeline stages go by the first one's names
                     modules.append(module if slot.expert is None else module.rpartition(".")[0])
+                    if self.recipe.scheme is None:  # INT8's loader packs every tensor that is not itself named
+                        modules.append(entry.name)
                 elif slot.expert is None:
                     modules.append(module)
                 else:
