@@ -21,6 +21,7 @@ CHANGES = {
     "qwen2_moe": _SHARED,
     "qwen3_next": _SHARED | {"linear_value_head_dim": 16},
     "deepseek_v3": _LATENT,
+    "deepseek_v3 with no query rank": _LATENT | {"q_lora_rank": None},
     "nemotron_h with experts": _EXPERTS | _MAMBA,
     "llama4": {"intermediate_size": 64},
 }

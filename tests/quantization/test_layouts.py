@@ -134,6 +134,9 @@ def test_keep_spares_all_that_is_fused_with_what_it_names(original, exported):
         ("qwen3_moe", "--quantize int4 --format hf", ["--keep experts", "--quantize nvfp4"]),
         ("qwen3_moe", "--quantize nvfp4", ["--format hf"]),
         ("gpt2", "--quantize fp8-block --format hf", ["--format trtllm with --quantize fp8."]),
+        ("phi3", "--quantize int4 --format hf", ["qkv_proj", "--quantize fp8 or --quantize nvfp4 would work"]),
+        ("phi3", "--quantize fp8-block --format hf --keep qkv_proj", ["gate_up_proj"]),
+        ("nemotron_h", "--quantize int4 --format hf", ["in_proj", "--keep"]),
         ("gpt_oss", "--quantize fp8 --format hf", ["--quantize nvfp4 would work"]),
     ],
 )
@@ -173,6 +176,26 @@ def test_latent_attentions_pieces_are_quantised_only_as_whole_blocks(original, t
     source = original("deepseek_v3", qk_nope_head_dim=128, v_head_dim=value_size, **sizes)
     out = convert(source, tmp_path / "out", format="hf", quantize="fp8-block").out
     assert tensors_of(out)[f"{LAYER}self_attn.kv_b_proj.weight"].dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "dtype"),
+    [
+        ("deepseek_v3", "nvfp4", torch.uint8),
+        ("deepseek_v3", "fp8", torch.bfloat16),  # the loader would leave its scales at 1
+        ("deepseek_v3 with no query rank", "nvfp4", torch.bfloat16),  # it would look for q_a_proj
+    ],
+)
+def test_latent_attentions_first_linear_is_quantised_only_as_its_loader_reads_it(exported, name, mode, dtype):
+    out, module = exported(name, mode, format="hf"), f"{LAYER}self_attn.kv_a_proj_with_mqa"
+    excluded = config_of(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
+    assert tensors_of(out)[f"{module}.weight"].dtype == dtype and (module in excluded) == (dtype == torch.bfloat16)
+
+
+def test_what_is_kept_is_also_listed_by_the_backends_own_name(exported):
+    out = exported("starcoder2", "fp8", format="hf", keep=("layers.1.mlp",))
+    excluded = config_of(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
+    assert {f"{LAYER}mlp.{name}" for name in ("c_fc", "c_proj", "up_proj", "down_proj")} == set(excluded) - {"lm_head"}
 
 
 def test_a_layer_that_is_wholly_16_bit_is_excluded_by_its_own_name(exported):

@@ -28,8 +28,8 @@ verify_only_faults = partial(verify, max_kl=math.inf, tokens=64)  # random model
         (DENSE, "fp8", {"method": "gptq"}),
         (DENSE, "fp8-block", HF),
         ("qwen3", "int4", {"tp": 2}),  # whose rows go head by head
-        ("phi3", "fp8-block", HF),
-        ("phi3", "int4", HF),
+        ("phi3", "nvfp4", HF),
+        ("phi3", "int4", {"tp": 2}),
         ("gpt2", "int4", {}),
         ("gemma2", "nvfp4", {}),
         ("granite", "fp8", HF),
@@ -38,6 +38,7 @@ verify_only_faults = partial(verify, max_kl=math.inf, tokens=64)  # random model
         ("qwen3_moe", "int4", HF | {"keep": "experts"}),
         ("qwen3_next", "nvfp4", HF),
         ("deepseek_v3", "nvfp4", HF),
+        ("deepseek_v3", "fp8", HF),
         ("nemotron_h with experts", "nvfp4", HF),
         ("gpt_oss", "nvfp4", HF),
         ("llama4", "nvfp4", HF),

@@ -31,6 +31,12 @@ _SCHEMES: dict[str | None, list[Scheme | None]] = {
 }
 _FOUR_BITS = ("nvfp4", "int4")
 _EXPERTS_ONLY = "GptOssForCausalLM"  # its loader takes NVFP4 experts beside 16-bit attention, and nothing else of ours
+# By class and mode, the sites whose tensors the PyTorch backend cuts up as if each row had its own bytes and scales.
+_CUT_BY_ROWS: dict[tuple[str, str | None], tuple[str, ...]] = {
+    ("Phi3ForCausalLM", "int4"): ("qkv", "fc"),
+    ("Phi3ForCausalLM", "fp8-block"): ("qkv", "fc"),
+    ("NemotronHForCausalLM", "int4"): ("mixer_in",),
+}
 
 
 def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions, store: Path) -> Recipe:
@@ -63,9 +69,13 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
 
 
 def _takes(scheme: Scheme | None, site: Site, stack: Stack) -> bool:
-    """Latent attention's kernels multiply by pieces of `kv_up`, so those must be 16-bit or whole FP8 blocks."""
+    """Whether TensorRT-LLM loads the site in that scheme. Only latent attention has sites that it may not."""
+    roles = {slot.role for slot in site.slots}
+    if "latent.kv_down" in roles:  # its loader drops any other scales without a word
+        return isinstance(scheme, Fp8Block) or (isinstance(scheme, Nvfp4) and "latent.q_down" in roles)
     if site.name != "kv_up":
         return True
+    # The kernels multiply by pieces of it, which must be whole blocks.
     facts = facts_at(stack.spec, site.layer)
     return isinstance(scheme, Fp8Block) and not any(facts[it] % scheme.block[0] for it in ("nope_size", "value_size"))
 
@@ -173,6 +183,9 @@ class _Linears:
             return "An engine's loader takes no NVFP4 experts. Use --format hf."
         if self.stacked and mode == "fp8-block":
             return "Its experts are stored in one tensor, which no loader takes with blocks of scales."
+        cut = _CUT_BY_ROWS.get((_class_of(self.stack), mode), ()) if self.format == "hf" else ()
+        if name := next((stored[0].name for site, stored in self.entries.items() if site.name in cut), None):
+            return f"TensorRT-LLM's loader cannot take {name} apart in that form. --keep would spare it."
         if mode == "int8":
             return self._int8_problem()
         problems = [self.size_problem(scheme) if scheme else None for scheme in _SCHEMES[mode]]

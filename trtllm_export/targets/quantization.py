@@ -19,6 +19,7 @@ from trtllm_export.targets.splitting import Shard
 _PRODUCER = {"name": "trtllm-export", "version": __version__}
 _STATIC_FLOAT = {"dynamic": False, "type": "float"}
 _NEVER_QUANTISED_IN_ENGINES = ["*lm_head", "*router", "*vocab_embedding", "*position_embedding"]
+_IN_BACKEND = {"mlp.c_fc": "mlp.up_proj", "mlp.c_proj": "mlp.down_proj"}  # its names for StarCoder2's modules
 
 
 class Quantizer:
@@ -151,10 +152,9 @@ class Quantizer:
         scheme, excluded = self.recipe.scheme, ["lm_head", *self._unquantised(with_site_only=False)]
         assert scheme is not None
         algorithms = self._algorithms()
-        apart = {
-            "producer": _PRODUCER,
-            "quantization": algorithms | {"exclude_modules": excluded + self._plain_layers()},
-        }
+        renamed = [name.replace(old, new) for name in excluded for old, new in _IN_BACKEND.items() if old in name]
+        listed = {"exclude_modules": excluded + renamed + self._plain_layers()}
+        apart = {"producer": _PRODUCER, "quantization": algorithms | listed}
         inline: dict[str, Any]
         if isinstance(scheme, Fp8Block):  # DeepSeek's dialect, the only one in which experts load
             inline = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
