@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.conversion.helpers import assert_refused, config_of, rank
-from trtllm_export import convert
+from trtllm_export import convert, verify
 
 DENSE, LAYER = "llama with biases", "model.layers.1."
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -124,6 +124,9 @@ def test_keep_spares_all_that_is_fused_with_what_it_names(original, exported):
         (DENSE, "--quantize fp8-block --format hf --method gptq", ["--method"]),
         (DENSE, "--quantize nvfp4 --keep nothing", ["--keep nothing"]),
         (DENSE, "--quantize nvfp4 --keep layers", ["leaves nothing"]),
+        (DENSE, "--quantize fp8 --pp 2 --keep layers.0", ["layers 0 and 1 differently", "--pp"]),
+        (DENSE, "--quantize fp8 --pp 2 --keep layers.1.mlp", ["layers 0 and 1 differently"]),
+        (DENSE, "--quantize int4 --tp 2 --keep down_proj", ["mlp.down, whose bias", "--tp"]),
         (DENSE, "--method gptq", ["--quantize"]),
         ("llama", "--quantize fp8-block --format hf", ["64 inputs", "multiple of 128", "--quantize fp8,"]),
         ("llama", "--quantize int4 --tp 2", ["multiple of 128", "smaller --tp"]),
@@ -131,6 +134,9 @@ def test_keep_spares_all_that_is_fused_with_what_it_names(original, exported):
         ("qwen3_moe", "--quantize int4 --format hf", ["--keep experts", "--quantize nvfp4"]),
         ("qwen3_moe", "--quantize nvfp4", ["--format hf"]),
         ("gpt2", "--quantize fp8-block --format hf", ["--format trtllm with --quantize fp8."]),
+        ("phi3", "--quantize int4 --format hf", ["qkv_proj", "--quantize fp8 or --quantize nvfp4 would work"]),
+        ("phi3", "--quantize fp8-block --format hf --keep qkv_proj", ["gate_up_proj"]),
+        ("nemotron_h", "--quantize int4 --format hf", ["in_proj", "--keep"]),
         ("gpt_oss", "--quantize fp8 --format hf", ["--quantize nvfp4 would work"]),
     ],
 )
@@ -172,8 +178,49 @@ def test_latent_attentions_pieces_are_quantised_only_as_whole_blocks(original, t
     assert tensors_of(out)[f"{LAYER}self_attn.kv_b_proj.weight"].dtype == dtype
 
 
+@pytest.mark.parametrize(
+    ("name", "mode", "dtype"),
+    [
+        ("deepseek_v3", "nvfp4", torch.uint8),
+        ("deepseek_v3", "fp8", torch.bfloat16),  # the loader would leave its scales at 1
+        ("deepseek_v3 with no query rank", "nvfp4", torch.bfloat16),  # it would look for q_a_proj
+    ],
+)
+def test_latent_attentions_first_linear_is_quantised_only_as_its_loader_reads_it(exported, name, mode, dtype):
+    out, module = exported(name, mode, format="hf"), f"{LAYER}self_attn.kv_a_proj_with_mqa"
+    excluded = config_of(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
+    assert tensors_of(out)[f"{module}.weight"].dtype == dtype and (module in excluded) == (dtype == torch.bfloat16)
+
+
+def test_what_is_kept_is_also_listed_by_the_backends_own_name(exported):
+    out = exported("starcoder2", "fp8", format="hf", keep=("layers.1.mlp",))
+    excluded = config_of(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
+    assert {f"{LAYER}mlp.{name}" for name in ("c_fc", "c_proj", "up_proj", "down_proj")} == set(excluded) - {"lm_head"}
+
+
 def test_a_layer_that_is_wholly_16_bit_is_excluded_by_its_own_name(exported):
     out = exported("deepseek_v3", "nvfp4", format="hf", keep=("layers.2",))
     excluded = config_of(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
     assert [name for name in excluded if name[-1].isdigit()] == ["model.layers.2"]
     assert "model.layers.2" not in config_of(out)["quantization_config"]["ignore"]
+
+
+def test_int8_spares_tensors_as_well_as_modules(original, tmp_path):
+    """The build looks up its modules among the patterns, and the loader the tensors that it would pack."""
+    for name, keep, module, tensors in [
+        ("llama", "down_proj", "mlp.proj", ["mlp.proj.weight"]),
+        ("mixtral", "experts", "mlp", ["mlp.fc.weight", "mlp.proj.weight"]),
+    ]:
+        out = convert(original(name), tmp_path / name, quantize="int8", keep=[keep]).out
+        excluded = config_of(out)["quantization"]["exclude_modules"]
+        assert {f"transformer.layers.1.{it}" for it in (module, *tensors)} <= set(excluded)
+        assert verify(out, original(name), tokens=32).failures == []
+
+
+def test_every_pipeline_stage_numbers_its_layers_from_zero(original, tmp_path):
+    out = convert(original("llama"), tmp_path / "out", quantize="fp8", pp=2, keep=["layers.[02].mlp"]).out
+    excluded = config_of(out)["quantization"]["exclude_modules"]
+    for stage in (0, 1):
+        for name, tensor in rank(out, stage).items():
+            if name.startswith("transformer.layers.") and tensor.ndim == 2:
+                assert (tensor.dtype == torch.bfloat16) == (name.removesuffix(".weight") in excluded)

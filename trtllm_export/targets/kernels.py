@@ -31,6 +31,12 @@ _SCHEMES: dict[str | None, list[Scheme | None]] = {
 }
 _FOUR_BITS = ("nvfp4", "int4")
 _EXPERTS_ONLY = "GptOssForCausalLM"  # its loader takes NVFP4 experts beside 16-bit attention, and nothing else of ours
+# By class and mode, the sites whose tensors the PyTorch backend cuts up as if each row had its own bytes and scales.
+_CUT_BY_ROWS: dict[tuple[str, str | None], tuple[str, ...]] = {
+    ("Phi3ForCausalLM", "int4"): ("qkv", "fc"),
+    ("Phi3ForCausalLM", "fp8-block"): ("qkv", "fc"),
+    ("NemotronHForCausalLM", "int4"): ("mixer_in",),
+}
 
 
 def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions, store: Path) -> Recipe:
@@ -51,11 +57,11 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
         raise ExportError(f"{model} cannot be exported with {option}", cause, advice + smaller)
     scheme = next(scheme for scheme in _SCHEMES[mode] if not scheme or not linears.size_problem(scheme))
     compensated = (options.get("method") or ("gptq" if mode in _FOUR_BITS else "round")) == "gptq"
-    sites, kv_cache = (
-        [site for site in linears.sites if mode and _takes(scheme, site, stack)],
-        bool(options.get("kv_cache")),
-    )
+    sites = [site for site in linears.sites if mode and _takes(scheme, site, stack)]
+    kv_cache = bool(options.get("kv_cache"))
     recipe = Recipe(stack, plan.format, plan.dtype, store, scheme, compensated, kv_cache, sites, linears.stacked)
+    if options.get("keep") and (cause := _stage_problem(recipe, split) or _bias_problem(recipe, split)):
+        raise ExportError(f"{model} cannot be exported with this --keep", cause)
     if options.get("calibration") and not recipe.needs_inputs and not kv_cache:
         raise ExportError("--calibration would have no effect", f"{option} with --method round runs no text.")
     plan.notes += _notes(recipe)
@@ -63,9 +69,13 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
 
 
 def _takes(scheme: Scheme | None, site: Site, stack: Stack) -> bool:
-    """Latent attention's kernels multiply by pieces of `kv_up`, so those must be 16-bit or whole FP8 blocks."""
+    """Whether TensorRT-LLM loads the site in that scheme. Only latent attention has sites that it may not."""
+    roles = {slot.role for slot in site.slots}
+    if "latent.kv_down" in roles:  # its loader drops any other scales without a word
+        return isinstance(scheme, Fp8Block) or (isinstance(scheme, Nvfp4) and "latent.q_down" in roles)
     if site.name != "kv_up":
         return True
+    # The kernels multiply by pieces of it, which must be whole blocks.
     facts = facts_at(stack.spec, site.layer)
     return isinstance(scheme, Fp8Block) and not any(facts[it] % scheme.block[0] for it in ("nope_size", "value_size"))
 
@@ -119,6 +129,34 @@ def _not_kept(stack: Stack, format: str, patterns: Sequence[str]) -> list[Site]:
     return [site for site in sites if site.expert is not None] if _class_of(stack) == _EXPERTS_ONLY else sites
 
 
+def _stage_problem(recipe: Recipe, split: Split) -> str | None:
+    """Pipeline stages share one list of what stays 16-bit, but each numbers its layers from 0."""
+    quantised: dict[int, set[str]] = defaultdict(set)
+    for site in recipe.sites:
+        quantised[site.layer].add(site.name)
+    for stage in range(1, split.pp):
+        for place, layer in enumerate(split.layers_of(stage, recipe.stack.spec.layers)):
+            if quantised[place] != quantised[layer]:
+                return (
+                    f"It treats layers {place} and {layer} differently, but they have the same name in their pipeline "
+                    "stages. Spare the same in both, or leave out --pp."
+                )
+    return None
+
+
+def _bias_problem(recipe: Recipe, split: Split) -> str | None:
+    """INT4's loader leaves a row-parallel bias on the first rank only, but a 16-bit linear needs it on each."""
+    stack = recipe.stack
+    for slot in stack.views if isinstance(recipe.scheme, Int4) and split.tp > 1 else ():
+        is_row_bias = slot.parameter == "bias" and stack.architecture.roles[slot.role].split == "columns"
+        if is_row_bias and slot._replace(parameter="weight") not in recipe.site_of:
+            return (
+                f"It spares layer {slot.layer}'s {slot.role}, whose bias an INT4 engine would lose on all ranks but "
+                "the first. Quantise that too, or leave out --tp."
+            )
+    return None
+
+
 class _Linears:
     """Those that are to be quantised, as one format stores them."""
 
@@ -145,6 +183,9 @@ class _Linears:
             return "An engine's loader takes no NVFP4 experts. Use --format hf."
         if self.stacked and mode == "fp8-block":
             return "Its experts are stored in one tensor, which no loader takes with blocks of scales."
+        cut = _CUT_BY_ROWS.get((_class_of(self.stack), mode), ()) if self.format == "hf" else ()
+        if name := next((stored[0].name for site, stored in self.entries.items() if site.name in cut), None):
+            return f"TensorRT-LLM's loader cannot take {name} apart in that form. --keep would spare it."
         if mode == "int8":
             return self._int8_problem()
         problems = [self.size_problem(scheme) if scheme else None for scheme in _SCHEMES[mode]]
