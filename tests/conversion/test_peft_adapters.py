@@ -24,6 +24,7 @@ Q = {"target_modules": ["q_proj"]}
 TIED = {"tie_word_embeddings": True}
 TABLES = {"target_modules": ["embed_tokens", "lm_head"]}
 EXPERTS = {"target_modules": [], "target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}
+ONE_IN_EACH = ["1.mlp.experts.gate_up_proj", "2.mlp.experts.down_proj"]
 CASES = {
     "patterns": ("llama", {}, ALL | {"rank_pattern": {"k_proj": 5}, "alpha_pattern": {r"1\.mlp\..*": 3}}),
     "rsLoRA": ("phi3", {}, ALL | {"use_rslora": True}),
@@ -38,6 +39,14 @@ CASES = {
     "biases": ("qwen2", {}, Q | {"bias": "all"}),
     "tokens": ("llama", {}, Q | {"trainable_token_indices": [383, 3, 8]}),
     "tied tokens": ("llama", TIED, Q | {"trainable_token_indices": {"embed_tokens": [8, 3]}}),
+    "tokens of a tied head alone": ("llama", TIED, Q | {"trainable_token_indices": {"lm_head": [7, 1]}}),
+    "other tokens in a tied head": (
+        "llama",
+        TIED,
+        Q | {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [7]}},
+    ),
+    "biases in saved modules": ("starcoder2", {}, Q | {"bias": "all", "modules_to_save": ["norm", "mlp"]}),
+    "square experts in one layer": ("qwen3_moe", {}, {"target_modules": [], "target_parameters": ONE_IN_EACH}),
     "mixtral": ("mixtral", {}, {"target_modules": ["w1", "w2", "w3", "gate"]}),
     "qwen3_moe": ("qwen3_moe", {}, ALL),
     "deepseek_v3": ("deepseek_v3", {}, ALL),
@@ -77,7 +86,7 @@ def test_a_merge_computes_what_peft_does(case, tmp_path):
     out = export(tmp_path / "base", tmp_path / "out", lora=tmp_path / "lora", format="hf").out
     assert_same_logits(out, adapted)
     if changes == TIED:
-        assert config_of(out)["tie_word_embeddings"] == (case != "one of two tied tables")
+        assert config_of(out)["tie_word_embeddings"] == (case in ("saved and tied", "tied tokens"))
 
 
 @pytest.mark.parametrize(("name", "form"), [("llama", "nemo"), ("llama", "trtllm"), ("gpt2", "hf")])
@@ -113,6 +122,32 @@ def test_new_tokens_come_with_the_adapters_tokenizer(changes, tmp_path):
     assert_same_logits(out, adapted, torch.tensor([[1, 385, 384, 9]]))
     assert AutoTokenizer.from_pretrained(out).get_vocab() == tokenizer.get_vocab()
     assert verify(out, tmp_path / "base").passed
+
+
+@pytest.mark.parametrize(
+    ("changes", "tokens", "saves_tables", "refusal"),
+    [
+        (TIED, [385, 3, 384], False, None),
+        (TIED, {"embed_tokens": [384, 385]}, True, None),
+        ({}, {"embed_tokens": [384, 385], "lm_head": [385, 384]}, False, None),
+        (TIED, [385], False, "has 385, but there are 384 tokens"),
+        ({}, [384, 385], False, "only one of the embedding and the head"),
+    ],
+)
+def test_new_tokens_need_no_whole_tables_if_all_their_rows_were_trained(
+    changes, tokens, saves_tables, refusal, tmp_path
+):
+    model, lora = saved_base(tmp_path / "base", **changes), tmp_path / "lora"
+    model.resize_token_embeddings(386, mean_resizing=False)
+    adapted = train(model, lora, trainable_token_indices=tokens, **Q)
+    adapted.save_pretrained(lora, save_embedding_layers=saves_tables)
+    if refusal:
+        assert_refused(tmp_path / "base", tmp_path / "out", refusal, "save_embedding_layers", options=["--lora", lora])
+        return
+    split = export(tmp_path / "base", tmp_path / "split", lora=lora, tp=4, parallel_embedding=True).out
+    out = export(split, tmp_path / "out", format="hf").out
+    assert_same_logits(out, adapted, torch.tensor([[1, 385, 384, 3]]))
+    assert config_of(out)["tie_word_embeddings"] == (changes == TIED)
 
 
 def test_an_adapter_beside_the_weights_is_applied(tmp_path):

@@ -16,6 +16,7 @@ from trtllm_export.storage.reshaping import every_nth
 from trtllm_export.storage.tensors import Shape, StoredTensor
 
 _TOKENS = "trainable_tokens_delta"
+_SAVE_BOTH = "For new tokens, save the embedding and the head with save_embedding_layers=True."
 _Pieces = dict[str, StoredTensor]
 
 
@@ -40,9 +41,9 @@ class PeftMerger:
         if stack.architecture.hf is None:
             raise self._misfit(f"The {stack.architecture.name} table has no Hugging Face names.")
         self.naming = stack.architecture.hf
-        self.whole = {self._table_name(name): tensor for name, tensor in adapter.whole.items()}
-        self.own_names = {self._table_name(module): module for module, _ in adapter.pieces}  # patterns match these
-        self.pieces = {(self._table_name(module), depth): dict(it) for (module, depth), it in adapter.pieces.items()}
+        self.whole = {self._full_name(name): tensor for name, tensor in adapter.whole.items()}
+        self.own_names = {self._full_name(module): module for module, _ in adapter.pieces}  # patterns match these
+        self.pieces = {(self._full_name(module), depth): dict(it) for (module, depth), it in adapter.pieces.items()}
         self.entries = list(entries(stack.architecture, stack.spec, "hf", stored=_Touched(self.own_names, self.whole)))
 
     def merge(self) -> None:
@@ -59,7 +60,7 @@ class PeftMerger:
         tied = was_tied and views[HEAD] is views[EMBEDDING]
         self.stack.spec = replace(self.stack.spec, tied=tied, vocab=views[EMBEDDING].height)
 
-    def _table_name(self, name: str) -> str:
+    def _full_name(self, name: str) -> str:
         """An adapter may be of the model without its head, or of a class that has another prefix."""
         prefix, other = self.naming.optional_prefix, self.naming.other_prefix
         if other and name.startswith(other):
@@ -79,10 +80,12 @@ class PeftMerger:
             raise self._misfit(f"It lacks lora_{piece} for {module}.")
         return self._shaped(pieces.pop(piece), shape)
 
+    def _table_names(self) -> dict[Slot, str]:
+        return {entry.slots[0]: entry.name for entry in self.entries if entry.slots[0] in (EMBEDDING, HEAD)}
+
     def _replace_tables(self) -> None:
         """The embedding and the head, whose rows become the vocabulary."""
-        views, spec = self.stack.views, self.stack.spec
-        names = {entry.slots[0]: entry.name for entry in self.entries if entry.slots[0] in (EMBEDDING, HEAD)}
+        views, spec, names = self.stack.views, self.stack.spec, self._table_names()
         saved = {slot: self.whole.pop(name) for slot, name in names.items() if name in self.whole}
         if not saved:
             return
@@ -97,11 +100,15 @@ class PeftMerger:
             if views[slot].height < rows:
                 raise self._misfit(
                     f"{first.name} has {rows:,} rows, but the model's {slot.role} has {views[slot].height:,}, and the "
-                    "adapter does not replace it. For new tokens, save both with save_embedding_layers=True."
+                    f"adapter does not replace it. {_SAVE_BOTH}"
                 )
             views[slot] = views[slot].take_rows(range(rows))
-        if rows != spec.vocab and (spec.predictors or Slot("head", "bias") in views):
-            raise self._misfit(f"{first.name} changes the vocabulary, which other tensors of the model depend on.")
+        if rows != spec.vocab:
+            self._allow_new_vocabulary(first.name)
+
+    def _allow_new_vocabulary(self, cause: str) -> None:
+        if self.stack.spec.predictors or Slot("head", "bias") in self.stack.views:
+            raise self._misfit(f"{cause} changes the vocabulary, which other tensors of the model depend on.")
 
     def _stay_tied(self, saved: dict[Slot, StoredTensor], names: dict[Slot, str]) -> bool:
         """A module in modules_to_save is trained as a copy of its own."""
@@ -128,23 +135,39 @@ class PeftMerger:
         self.whole = {name: tensor for name, tensor in self.whole.items() if name not in used}
 
     def _replace_tokens(self) -> None:
-        """Despite its name, the tensor holds the new rows themselves. A tied head follows the embedding."""
-        views, stated = self.stack.views, self.config.trainable_token_indices
-        for entry in self.entries:
-            module, slot = _module_of(entry.name), entry.slots[0]
-            if slot not in (EMBEDDING, HEAD) or _TOKENS not in (pieces := self.pieces.get((module, 0), {})):
-                continue
-            ids = stated if isinstance(stated, list) else next((stated[it] for it in stated if module.endswith(it)), [])
-            table = views[slot]
-            if outside := [token for token in ids if token not in range(table.height)]:
-                raise self._misfit(f"trainable_token_indices has {outside[0]}, but there are {table.height:,} tokens.")
-            rows = View.of(self._shaped(pieces.pop(_TOKENS), (len(ids), table.width)))
-            runs, top = [], 0
-            for token, row in sorted({token: row for row, token in enumerate(ids)}.items()):
-                runs += [table.take_rows(range(top, token)), rows.take_rows(range(row, row + 1))]
-                top = token + 1
-            changed = one_below_another([*runs, table.take_rows(range(top, table.height))])
-            views |= {it: changed for it in (EMBEDDING, HEAD) if views[it] is table}
+        """Despite its name, the tensor holds the new rows themselves."""
+        views, tokens, vocab = self.stack.views, self.config.tokens_of, self.stack.views[EMBEDDING].height
+        modules = {slot: _module_of(name) for slot, name in self._table_names().items()}
+        stored = {
+            slot: pieces.pop(_TOKENS)
+            for slot, module in modules.items()
+            if _TOKENS in (pieces := self.pieces.get((module, 0), {}))
+        }
+        # A tied head follows the embedding, unless it was given other tokens to train.
+        follows = views[HEAD] is views[EMBEDDING] and EMBEDDING in stored
+        if follows and HEAD in stored and tokens(modules[HEAD]) in ([], tokens(modules[EMBEDDING])):
+            del stored[HEAD]
+        for slot, rows in stored.items():
+            views[slot] = self._with_rows(views[slot], tokens(modules[slot]), rows)
+        if follows and HEAD not in stored:
+            views[HEAD] = views[EMBEDDING]
+        if views[HEAD].height != views[EMBEDDING].height:
+            raise self._misfit(f"It adds tokens to only one of the embedding and the head. {_SAVE_BOTH}")
+        if views[EMBEDDING].height != vocab:
+            self._allow_new_vocabulary("trainable_token_indices")
+
+    def _with_rows(self, table: View, tokens: list[int], tensor: StoredTensor) -> View:
+        """Tokens past the table's end are added to it, if they leave no gap."""
+        rows = View.of(self._shaped(tensor, (len(tokens), table.width)))
+        runs, top = [], 0
+        for token, row in sorted({token: row for row, token in enumerate(tokens)}.items()):
+            if not 0 <= token <= max(top, table.height):
+                raise self._misfit(
+                    f"trainable_token_indices has {token}, but there are {table.height:,} tokens. {_SAVE_BOTH}"
+                )
+            runs += [table.take_rows(range(top, token)), rows.take_rows(range(row, row + 1))]
+            top = token + 1
+        return one_below_another([*runs, table.take_rows(range(top, max(top, table.height)))])
 
     def _adapt_linears(self) -> None:
         views = self.stack.views
@@ -178,13 +201,14 @@ class PeftMerger:
                 own_name = f"{self.own_names[module]}.{parameter}"
                 if entry.slots[0].parameter == "weight" and ends_with_any(own_name, self.config.target_parameters):
                     parameters[module][own_name].append(entry)
-        for module, targets in parameters.items():
-            nested = [
-                (name, experts, self.pieces.get((module, depth), {}))
-                for depth, (name, experts) in enumerate(reversed(targets.items()))
-            ]
-            swapped = self._has_swapped_sides(module, [(experts[0], pieces) for _, experts, pieces in nested])
-            for name, experts, pieces in nested:
+        adapted = [
+            (name, experts, self.pieces.get((module, depth), {}))
+            for module, targets in parameters.items()
+            for depth, (name, experts) in enumerate(reversed(targets.items()))
+        ]
+        if adapted:
+            swapped = self._has_swapped_sides([(experts[0], pieces) for _, experts, pieces in adapted])
+            for name, experts, pieces in adapted:
                 self._adapt_parameter(name, experts, pieces, swapped)
 
     def _sizes(self, entry: Entry) -> Shape:
@@ -192,14 +216,14 @@ class PeftMerger:
         shape = packed_shape(entry, slot_shapes(entry, self.stack.architecture))
         return shape[::-1] if is_transposed(entry) else shape
 
-    def _has_swapped_sides(self, module: str, nested: list[tuple[Entry, _Pieces]]) -> bool:
+    def _has_swapped_sides(self, adapted: list[tuple[Entry, _Pieces]]) -> bool:
         """For some models, some releases of peft take the outputs for the inputs. Only the shapes tell."""
-        for entry, pieces in nested:
+        for entry, pieces in adapted:
             outputs, inputs = self._sizes(entry)
             if outputs != inputs:
                 return "A" in pieces and pieces["A"].matrix_shape[1] == outputs
         raise ExportError(
-            f"{self.adapter.folder} adapts only square matrices of {module}",
+            f"{self.adapter.folder} adapts only square matrices of the experts",
             "Releases of peft differ in which way round they store those. Merge it with the one that trained it.",
         )
 

@@ -24,6 +24,8 @@ _PIECE = re.compile(
     r"(?P<piece>lora_(?:embedding_)?[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)(?:\.weight)?"
 )
 _WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter)(?=\.)")
+# With bias="all", a module in modules_to_save leaves these two beside its trained bias.
+_SPARE_BIAS = re.compile(r"\.(?:modules_to_save|original_module)\.(?:.+\.)?\w*bias$")
 # The other ways to begin, such as PiSSA and LoftQ, change the base's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANTS = (
@@ -58,6 +60,10 @@ class PeftConfig(msgspec.Struct):
         rank = _first_match(self.rank_pattern, module, self.r)
         alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def tokens_of(self, module: str) -> list[int]:
+        stated = self.trainable_token_indices
+        return stated if isinstance(stated, list) else next((stated[it] for it in stated if module.endswith(it)), [])
 
 
 def _first_match(patterns: Mapping[str, _Value], module: str, default: _Value) -> _Value:
@@ -117,7 +123,7 @@ def read_peft(folder: Folder) -> PeftAdapter:
         if match := _PIECE.fullmatch(name):
             piece = match["piece"].removeprefix("lora_").removeprefix("embedding_").removeprefix("token_adapter.")
             adapter.pieces.setdefault((match["module"], match["depth"].count(".")), {})[piece] = tensor
-        else:
+        elif not _SPARE_BIAS.search(name):
             adapter.whole[_WRAPPERS.sub("", name)] = tensor
     if not adapter.pieces:
         raise ExportError(f"{weights.files[0]} holds no LoRA matrices", "The save went wrong. Use another checkpoint.")
