@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.conversion.helpers import assert_refused, config_of, export, invoke, load_model, rank
 from tests.support import LLAMA_NEMO2, SAMPLES
@@ -111,11 +111,16 @@ def test_an_adapter_for_each_expert(tmp_path):
 
 
 @pytest.mark.parametrize("changes", [{}, TIED], ids=["untied", "tied"])
-def test_new_tokens_come_with_the_adapters_tokenizer(changes, tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [{"trainable_token_indices": [384, 385]}, {"modules_to_save": ["embed_tokens", "lm_head"]}],
+    ids=["rows", "tables"],
+)
+def test_new_tokens_come_with_the_adapters_tokenizer(changes, settings, tmp_path):
     model, tokenizer = saved_base(tmp_path / "base", **changes), AutoTokenizer.from_pretrained(TOKENIZER)
     tokenizer.add_tokens([f"<new{number}>" for number in range(386 - len(tokenizer))])
     model.resize_token_embeddings(386, mean_resizing=False)
-    adapted = train(model, tmp_path / "lora", trainable_token_indices=[384, 385], **Q)
+    adapted = train(model, tmp_path / "lora", **settings, **Q)
     adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=True)
     tokenizer.save_pretrained(tmp_path / "lora")
     out = convert(tmp_path / "base", tmp_path / "out", lora=tmp_path / "lora", format="hf").out
@@ -148,6 +153,19 @@ def test_new_tokens_need_no_whole_tables_if_all_their_rows_were_trained(
     out = export(split, tmp_path / "out", format="hf").out
     assert_same_logits(out, adapted, torch.tensor([[1, 385, 384, 3]]))
     assert config_of(out)["tie_word_embeddings"] == (changes == TIED)
+
+
+def test_tokens_on_a_base_whose_head_is_an_untied_copy_are_asked_about(tmp_path):
+    model, lora = saved_base(tmp_path / "hf"), tmp_path / "lora"
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    model.save_pretrained(tmp_path / "hf")
+    base, field = convert(tmp_path / "hf", tmp_path / "base.nemo").out, "share_embeddings_and_output_weights"
+    tied = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", tie_word_embeddings=True)
+    adapted = train(tied, lora, trainable_token_indices=[3, 8], **Q)
+    assert_refused(base, tmp_path / "out", f"--set {field}=true", "--format hf", options=["--lora", lora])
+    assert_same_logits(export(base, tmp_path / "tied", lora=lora, format="hf", overrides={field: True}).out, adapted)
+    adapted = train(model, lora, trainable_token_indices=[3, 8], **Q)
+    assert_same_logits(export(tmp_path / "hf", tmp_path / "untied", lora=lora, format="hf").out, adapted)
 
 
 def test_an_adapter_beside_the_weights_is_applied(tmp_path):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -11,7 +12,9 @@ from trtllm_export.model.stacks import Stack, misfit
 from trtllm_export.model.tables.layouts import is_transposed, packed_shape, slot_shapes, unpack, untransposed
 from trtllm_export.model.tables.slots import EMBEDDING, HEAD, Entry, Slot, entries, is_zero_centered
 from trtllm_export.model.views import LowRank, View, one_below_another
+from trtllm_export.sources.hf.folder import HuggingFace
 from trtllm_export.sources.hf.peft_folder import PeftAdapter, ends_with_any
+from trtllm_export.sources.source import Source
 from trtllm_export.storage.reshaping import every_nth
 from trtllm_export.storage.tensors import Shape, StoredTensor
 
@@ -35,8 +38,14 @@ class _Touched:
         return name in self.whole or _module_of(str(name)) in self.modules
 
 
+class Base(Protocol):
+    """The checkpoint that an adapter is merged into."""
+
+    kind: type[Source]
+
+
 class PeftMerger:
-    def __init__(self, adapter: PeftAdapter, stack: Stack, base: object) -> None:
+    def __init__(self, adapter: PeftAdapter, stack: Stack, base: Base) -> None:
         self.adapter, self.config, self.stack, self.base = adapter, adapter.config, stack, base
         if stack.architecture.hf is None:
             raise self._misfit(f"The {stack.architecture.name} table has no Hugging Face names.")
@@ -136,8 +145,10 @@ class PeftMerger:
 
     def _replace_tokens(self) -> None:
         """Despite its name, the tensor holds the new rows themselves."""
-        views, tokens, vocab = self.stack.views, self.config.tokens_of, self.stack.views[EMBEDDING].height
+        views, vocab = self.stack.views, self.stack.views[EMBEDDING].height
         modules = {slot: _module_of(name) for slot, name in self._table_names().items()}
+        tokens = {slot: self.config.tokens_of(module) for slot, module in modules.items()}
+        tokens[HEAD] = tokens.get(HEAD) or tokens[EMBEDDING]
         stored = {
             slot: pieces.pop(_TOKENS)
             for slot, module in modules.items()
@@ -145,16 +156,33 @@ class PeftMerger:
         }
         # A tied head follows the embedding, unless it was given other tokens to train.
         follows = views[HEAD] is views[EMBEDDING] and EMBEDDING in stored
-        if follows and HEAD in stored and tokens(modules[HEAD]) in ([], tokens(modules[EMBEDDING])):
-            del stored[HEAD]
+        if follows and tokens[HEAD] == tokens[EMBEDDING]:
+            stored.pop(HEAD, None)
+        if list(stored) == [EMBEDDING] and not follows:
+            self._refuse_lost_tie()
         for slot, rows in stored.items():
-            views[slot] = self._with_rows(views[slot], tokens(modules[slot]), rows)
+            views[slot] = self._with_rows(views[slot], tokens[slot], rows)
         if follows and HEAD not in stored:
             views[HEAD] = views[EMBEDDING]
         if views[HEAD].height != views[EMBEDDING].height:
             raise self._misfit(f"It adds tokens to only one of the embedding and the head. {_SAVE_BOTH}")
         if views[EMBEDDING].height != vocab:
             self._allow_new_vocabulary("trainable_token_indices")
+
+    def _refuse_lost_tie(self) -> None:
+        """NeMo's importers may store a tied head as a copy, and the adapter does not say whether its own was tied."""
+        from trtllm_export.storage.equality import same_rows
+
+        if issubclass(self.base.kind, HuggingFace):  # peft goes by the same config
+            return
+        head, embedding = (self.stack.views[slot] for slot in (HEAD, EMBEDDING))
+        if same_rows(head.parts[0].tensor, embedding.parts[0].tensor, embedding.height):
+            raise ExportError(
+                f"{self.adapter.folder} does not say whether its tokens were trained in the head too",
+                f"The head of {self.base} equals the embedding, but is not tied to it.",
+                f"If they were tied in training, pass --set {self.base.kind.tying_field}=true. "
+                "If not, convert the base with --format hf, and merge into that.",
+            )
 
     def _with_rows(self, table: View, tokens: list[int], tensor: StoredTensor) -> View:
         """Tokens past the table's end are added to it, if they leave no gap."""

@@ -24,8 +24,8 @@ _PIECE = re.compile(
     r"(?P<piece>lora_(?:embedding_)?[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)(?:\.weight)?"
 )
 _WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter)(?=\.)")
-# With bias="all", a module in modules_to_save leaves these two beside its trained bias.
-_SPARE_BIAS = re.compile(r"\.(?:modules_to_save|original_module)\.(?:.+\.)?\w*bias$")
+# Saving the embedding layers, or all biases, leaves two more tensors beside a trained one in modules_to_save.
+_SPARE = re.compile(r"(?P<module>.+\.)(?:modules_to_save|original_module)\.")
 # The other ways to begin, such as PiSSA and LoftQ, change the base's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANTS = (
@@ -116,14 +116,17 @@ def read_peft(folder: Folder) -> PeftAdapter:
     weights.files.append(file)
     known = {*PeftConfig.__struct_fields__, *_HARMLESS}
     adapter = PeftAdapter(folder, config, weights, [name for name in stated if stated[name] and name not in known])
+    trained = [name for name in weights.tensors if not _SPARE.match(name)]
     for name, tensor in weights.tensors.items():
         if tensor.dtype not in FLOATS:
             raise ExportError(f"{tensor} is {tensor.dtype}", "Only bfloat16, float16 and float32 weights can be read.")
+        if (spare := _SPARE.match(name)) and any(it.startswith(spare["module"]) for it in trained):
+            continue
         name = name.removeprefix("base_model.model.")
         if match := _PIECE.fullmatch(name):
             piece = match["piece"].removeprefix("lora_").removeprefix("embedding_").removeprefix("token_adapter.")
             adapter.pieces.setdefault((match["module"], match["depth"].count(".")), {})[piece] = tensor
-        elif not _SPARE_BIAS.search(name):
+        else:
             adapter.whole[_WRAPPERS.sub("", name)] = tensor
     if not adapter.pieces:
         raise ExportError(f"{weights.files[0]} holds no LoRA matrices", "The save went wrong. Use another checkpoint.")
