@@ -137,6 +137,26 @@ def test_what_upstreams_converters_get_wrong_is_asked_for(original, tmp_path, na
     assert_same_export(export(theirs, tmp_path / "told", overrides=answer).out, direct)
 
 
+@pytest.mark.parametrize("by_head", [False, True])
+def test_the_order_of_normed_heads_is_asked_for(original, tmp_path, by_head):
+    theirs = as_upstream_writes(export(original("qwen3"), tmp_path / "theirs", tp=2).out)
+    for number in range(0 if by_head else 2):
+        tensors = {name: it.clone() for name, it in rank(theirs, number).items()}
+        for name in [name for name in tensors if name.endswith("qkv.weight")]:
+            tensors[name] = tensors[name].view(2, 3, 16, 64).transpose(0, 1).reshape(96, 64)
+        save_file(tensors, theirs / f"rank{number}.safetensors")
+    assert_refused(theirs, tmp_path / "out", "--set qkv_by_head=")
+    told = export(theirs, tmp_path / "told", overrides={"qkv_by_head": by_head}).out
+    assert_same_export(told, export(original("qwen3"), tmp_path / "direct").out)
+
+
+def test_export_makes_a_verified_folder_of_a_checkpoint(tmp_path):
+    split = convert(LLAMA_NEMO1, tmp_path / "split", tp=2).out
+    result = invoke("export", split, "-o", tmp_path / "out", "--format", "hf")
+    assert result.exit_code == 0 and "passed verification" in result.stderr
+    assert_same_export(tmp_path / "out/checkpoint", convert(LLAMA_NEMO1, tmp_path / "direct", format="hf").out)
+
+
 @pytest.mark.parametrize(
     ("keys", "word"),
     [

@@ -98,8 +98,9 @@ def export(
     source, out = checkpoint_in(source), output_place(out)
     if (options.get("format") or format_of(out)) == "nemo":
         raise ExportError("export cannot write --format nemo", "Use `convert` for a .nemo file.")
+    is_hf = options.get("format") == "hf"
     with Versions().watching() as versions:
-        ready = open_trtllm_checkpoint(source)
+        ready = None if is_hf else open_trtllm_checkpoint(source)
     if ready:
         _refuse_changes(ready, {**options, "against": against, "text": text}, no_engine)
         require_local(ready.path, "trtllm-build")
@@ -110,13 +111,17 @@ def export(
             return Export(ready.path, engine, ["build"])
         return _build_only(ready, versions, engine, options, overwrite, status)
 
-    is_hf = options.get("format") == "hf"
     if is_hf and (given := _given({**select(options, BuildOptions), "adapters": None})):
         raise ExportError(f"--format hf has no engine, so {given} would do nothing", "Leave one or the other out.")
     result = Export(inside(out, "checkpoint"), None if no_engine or is_hf else _engine_place(out, engine_folder))
-    # With --no-engine too: a later run may build from the same checkpoint.
-    attached = options.get("adapters", ()) if is_hf else ()
-    converter = Converter(source, result.checkpoint, overwrite, select(options, ConvertOptions), not is_hf, attached)
+    converter = Converter(
+        source,
+        result.checkpoint,
+        overwrite,
+        select(options, ConvertOptions),
+        for_engine=not is_hf,  # with --no-engine too: a later run may build from the same checkpoint
+        adapters=options.get("adapters", ()) if is_hf else (),
+    )
     if converter.conversion.checkpoint.adapter:
         raise ExportError(f"{source} is an adapter", "Export its base model, with --lora or --adapter.")
     done = read_steps(out)

@@ -112,8 +112,16 @@ def ask_what_was_lost(description: Description, fields: Fields, table: Architect
                 "Pass --set moe.normalization_mode=1 if that was true, as in Qwen's models, or else =0.",
             )
         )
-    if spec.qk_norm and spec.heads == spec.kv_heads:
-        description.notes.append(
-            "Q, K and V are read head by head, as an engine reads them in this model. TensorRT-LLM's own converter "
-            "stores them in another order, so check the result with `generate`."
+    if has_qkv_by_head(spec) and fields.values.get("qkv_by_head") is None:
+        description.faults.append(
+            ExportError(
+                f"{what} does not say in which order Q, K and V are stored",
+                "An engine reads this model's head by head, but TensorRT-LLM's converter stores each whole.",
+                "Pass --set qkv_by_head=false if that converter wrote it, or =true if its engine gave sound text.",
+            )
         )
+
+
+def has_qkv_by_head(spec: ModelSpec) -> bool:
+    """Whether an engine reads q0, k0, v0, q1 and so on."""
+    return bool(spec.qk_norm and spec.heads == spec.kv_heads)

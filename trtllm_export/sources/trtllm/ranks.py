@@ -28,11 +28,12 @@ def check_mapping(split: Split, ranks: int, spec: ModelSpec, what: object) -> No
 
 
 def join_ranks(
-    files: Sequence[File], table: Architecture, spec: ModelSpec, split: Split, table_axis: int
+    files: Sequence[File], table: Architecture, spec: ModelSpec, split: Split, table_axis: int, qkv_by_head: bool
 ) -> dict[str, StoredTensor]:
     """What the table does not name is passed on as it is, and what no rank holds is left out, for binding to judge.
 
-    `table_axis` is that along which a parallel embedding is split.
+    `table_axis` is that along which a parallel embedding is split. Without `qkv_by_head`, each rank holds Q, then K,
+    then V, even where an engine reads them head by head.
     """
     ranks = list(read_each(read_safetensors, files))
     names = {entry.slots[0]: entry.name for entry in entries(table, spec, "trtllm")}
@@ -44,7 +45,10 @@ def join_ranks(
                 continue
             if lacking := [rank for rank in members if entry.name not in ranks[rank]]:
                 raise damaged(files[lacking[0]], f"It lacks {entry.name}, which the other ranks of its stage hold")
-            tensor = _whole([ranks[rank].pop(entry.name) for rank in members], entry, table, split, table_axis)
+            shards = [ranks[rank].pop(entry.name) for rank in members]
+            if not qkv_by_head and "by_head_if_normed" in entry.layouts:
+                shards = [_head_by_head(shard, spec.head_size) for shard in shards]
+            tensor = _whole(shards, entry, table, split, table_axis)
             tensor.name = names[entry.slots[0]]
             joined[tensor.name] = tensor
     of_layers = {name for slot, name in names.items() if slot.layer is not None}
@@ -53,6 +57,14 @@ def join_ranks(
             raise damaged(file, f"It holds {misplaced[0]}, which is beyond the layers of its pipeline stage")
         joined = left | joined  # a later stage may keep a copy of the embedding
     return joined
+
+
+def _head_by_head(qkv: StoredTensor, size: int) -> StoredTensor:
+    rows = qkv.matrix_shape[0]
+    if not rows or rows % (3 * size):  # binding reports the shape
+        return qkv
+    tops = (head + third for head in range(0, rows // 3, size) for third in range(0, rows, rows // 3))
+    return concatenate([take_along(qkv, 0, range(top, top + size)) for top in tops], 0)
 
 
 def _whole(

@@ -17,7 +17,7 @@ from trtllm_export.sources.tokenizers import Tokenizer, open_tokenizer
 from trtllm_export.sources.tokenizers.generation import read_generation, read_settings
 from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, read_trtllm_checkpoint
 from trtllm_export.sources.trtllm.config import STACKS, ModelConfig
-from trtllm_export.sources.trtllm.description import ask_what_was_lost, read_spec, table_of
+from trtllm_export.sources.trtllm.description import ask_what_was_lost, has_qkv_by_head, read_spec, table_of
 from trtllm_export.sources.trtllm.ranks import check_mapping, join_ranks
 from trtllm_export.sources.trtllm.tokenizer import stored_tokenizer
 from trtllm_export.storage.documents import read_json, typed
@@ -64,10 +64,8 @@ class Trtllm(Source):
                 weights.files.append(file)
             table = self._read_part(name, own, checkpoint.rank_files(name), tables, description, weights)
         # A class serves several tables, and its name breaks the tie.
-        description.hints, description.stated_vocab = (
-            checkpoint.model.architecture.lower(),
-            fields.get("vocab_size", int),
-        )
+        description.hints = checkpoint.model.architecture.lower()
+        description.stated_vocab = fields.get("vocab_size", int)
         if "" in checkpoint.parts and not self._is_our_export():
             ask_what_was_lost(description, fields, table)
         prefixes = {name: f"{name}/" for name in checkpoint.parts if name}
@@ -94,7 +92,9 @@ class Trtllm(Source):
         split = _split(model, target, spec)
         check_mapping(split, len(files), spec, fields.what)
         fields.require_plain({"embedding_sharding_dim": (0, 1)})
-        tensors = join_ranks(files, table, spec, split, fields.get("embedding_sharding_dim", int, 0))
+        table_axis = fields.get("embedding_sharding_dim", int, 0)
+        by_head = not has_qkv_by_head(spec) or fields.get("qkv_by_head", bool, True)
+        tensors = join_ranks(files, table, spec, split, table_axis, by_head)
         description.specs[name] = replace(spec, tied=_drop_tied_head(tensors, table, spec))
         description.unknown += fields.unknown("trtllm")
         weights.tensors |= {f"{name}/{key}" if name else key: tensor for key, tensor in tensors.items()}
