@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Show the plan and the disk that it needs, and write nothing.")
 @common.json_option
 def command(source: str, out: str, dry_run: bool, as_json: bool, **options: Any) -> None:
-    """Convert a NeMo, Megatron or Hugging Face checkpoint."""
+    """Convert a NeMo, Megatron, Hugging Face or TensorRT-LLM checkpoint."""
     started = time.monotonic()
     from trtllm_export.commands.convert import convert
 

@@ -4,7 +4,7 @@ import click
 
 from trtllm_export.cli.common import POSITIVE, option_group
 
-# These arrive as the keyword arguments of engine.flags.BuildOptions.
+# These arrive as the keyword arguments of BuildOptions.
 build_options = option_group(
     click.option("--max-batch-size", type=POSITIVE, metavar="N", help="Requests at a time.  [default: 64]"),
     click.option(

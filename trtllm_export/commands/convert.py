@@ -45,8 +45,7 @@ from trtllm_export.targets.plan import Plan, WeightFile
 from trtllm_export.targets.planning import plan_export
 
 if TYPE_CHECKING:
-    from pathlib import Path
-from typing_extensions import Unpack
+    from typing_extensions import Unpack
 
 
 @dataclass

@@ -42,7 +42,7 @@ _PARAMETERS = ("weight", "bias")
 @dataclass
 class Inspection:
     source: str
-    format: str  # nemo1, nemo2, bridge, lightning, hf, trtllm or qnemo
+    format: str  # such as nemo1, nemo2, hf, peft, trtllm or qnemo
     storage: str
     model_type: str
     dtype: str  # that an export has by default
@@ -149,10 +149,9 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
 
 def _add_sizes(report: Inspection, checkpoint: Checkpoint) -> None:
     stacks, spec, itemsize = list(checkpoint.stacks.values()), checkpoint.spec, DTYPES[checkpoint.dtype].size
-    report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - _repeated_values(checkpoint)
-    report.active_parameters = sum(_values_per_rank(stack, 1, active=True) for stack in stacks) - _repeated_values(
-        checkpoint
-    )
+    repeated = _repeated_values(checkpoint)
+    report.parameters = sum(_values_per_rank(stack, 1) for stack in stacks) - repeated
+    report.active_parameters = sum(_values_per_rank(stack, 1, active=True) for stack in stacks) - repeated
     for tp in legal_tp_sizes(split_sizes(*(stack.spec for stack in stacks))):
         report.bytes_per_rank[tp] = itemsize * sum(_values_per_rank(stack, tp) for stack in stacks)
     layers = (facts_at(spec, layer) for layer in range(spec.layers))
@@ -198,7 +197,10 @@ def _refusal(checkpoint: Checkpoint, format: str) -> str | None:
 
 def _inspect_converted(checkpoint: TrtllmCheckpoint) -> Inspection:
     config = checkpoint.config
-    keys = {"layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads"} | {
+    keys = {
+        "layers": "num_hidden_layers",
+        "hidden": "hidden_size",
+        "heads": "num_attention_heads",
         "kv_heads": "num_key_value_heads",
         "ffn": "intermediate_size",
         "vocab": "vocab_size",

@@ -27,7 +27,8 @@ def plan_peft(model: Model, adapter: Adapter, options: TargetOptions) -> Plan:
     updates = adapter.updates(stack, "its own config")
     tensors, transposed = {}, False
     modules: dict[str, tuple[int, float]] = {}  # the rank and the alpha of each
-    for entry in entries(stack.architecture, stack.spec, "hf"):
+    every = list(entries(stack.architecture, stack.spec, "hf"))
+    for entry in every:
         if entry.slots[0] not in updates:
             continue
         if entry.stacked:
@@ -36,11 +37,8 @@ def plan_peft(model: Model, adapter: Adapter, options: TargetOptions) -> Plan:
                 "That cannot be written for PEFT. Merge it with --lora instead.",
             )
         # Q, K and V each get a fused adapter's A, and their own rows of its B.
-        own, module, upright = (
-            [updates[it] for it in entry.slots],
-            entry.name.removesuffix(".weight"),
-            untransposed(entry),
-        )
+        own = [updates[slot] for slot in entry.slots]
+        module, upright = entry.name.removesuffix(".weight"), untransposed(entry)
         lefts, a = with_one_right([it.low_rank for it in own])
         modules[module] = a.height, round(own[0].low_rank.factor * a.height, 9)
         transposed |= is_transposed(entry)
@@ -56,10 +54,7 @@ def plan_peft(model: Model, adapter: Adapter, options: TargetOptions) -> Plan:
     plan.files.append(WeightFile("adapter_model.safetensors", tensors))
     # A short name would also match modules that the adapter left alone, and PEFT would make up weights for them.
     short = {module.rpartition(".")[2] for module in modules}
-    matched = sum(
-        entry.name.removesuffix(".weight").rpartition(".")[2] in short
-        for entry in entries(stack.architecture, stack.spec, "hf")
-    )
+    matched = sum(entry.name.removesuffix(".weight").rpartition(".")[2] in short for entry in every)
     plan.documents["adapter_config.json"] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -80,5 +75,5 @@ def plan_peft(model: Model, adapter: Adapter, options: TargetOptions) -> Plan:
     plan.documents["adapter_config.json"] |= {name: value for name, value in extras.items() if value}
     if any(module.startswith("mtp.") for module in adapter.matrices):
         plan.notes.append("The adapters of the prediction (MTP) layers are dropped. Merge with --lora to keep them.")
-    plan.notes.append("This is a PEFT adapter. Load it on the --format hf export of its base, or attach it in `build`.")
+    plan.notes.append("This is a PEFT adapter. Load it on the --format hf export of its base, or pass it as --adapter.")
     return plan
