@@ -24,6 +24,8 @@ _PIECE = re.compile(
     r"(?P<piece>lora_(?:embedding_)?[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)(?:\.weight)?"
 )
 _WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter)(?=\.)")
+# Saving the embedding layers, or all biases, leaves two more tensors beside a trained one in modules_to_save.
+_SPARE = re.compile(r"(?P<module>.+\.)(?:modules_to_save|original_module)\.")
 # The other ways to begin, such as PiSSA and LoftQ, change the base's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANTS = (
@@ -58,6 +60,10 @@ class PeftConfig(msgspec.Struct):
         rank = _first_match(self.rank_pattern, module, self.r)
         alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def tokens_of(self, module: str) -> list[int]:
+        stated = self.trainable_token_indices
+        return stated if isinstance(stated, list) else next((stated[it] for it in stated if module.endswith(it)), [])
 
 
 def _first_match(patterns: Mapping[str, _Value], module: str, default: _Value) -> _Value:
@@ -110,9 +116,12 @@ def read_peft(folder: Folder) -> PeftAdapter:
     weights.files.append(file)
     known = {*PeftConfig.__struct_fields__, *_HARMLESS}
     adapter = PeftAdapter(folder, config, weights, [name for name in stated if stated[name] and name not in known])
+    trained = [name for name in weights.tensors if not _SPARE.match(name)]
     for name, tensor in weights.tensors.items():
         if tensor.dtype not in FLOATS:
             raise ExportError(f"{tensor} is {tensor.dtype}", "Only bfloat16, float16 and float32 weights can be read.")
+        if (spare := _SPARE.match(name)) and any(it.startswith(spare["module"]) for it in trained):
+            continue
         name = name.removeprefix("base_model.model.")
         if match := _PIECE.fullmatch(name):
             piece = match["piece"].removeprefix("lora_").removeprefix("embedding_").removeprefix("token_adapter.")
