@@ -40,6 +40,19 @@ def test_casts_equal_torchs(source, target, shift):
     np.testing.assert_array_equal(converted(values, source, target, Arithmetic(shift)), bits(expected))
 
 
+@pytest.mark.parametrize("source", ["bfloat16", "float32"])
+def test_casts_to_float16_equal_torchs_where_few_values_are_tiny(source):
+    """As in real weights. Those take another way than all values in order do."""
+    values = finite_values(source)
+    if source == "float32":  # the ties of float16 that lie between bfloat16's values
+        values = torch.cat([values, (values.view(torch.int32) | 0x6000).view(torch.float32)])
+    values = values[values.half().isfinite()]
+    among_ones = torch.ones(len(values), 9, dtype=values.dtype)
+    among_ones[:, 0] = values
+    values = among_ones.flatten()
+    np.testing.assert_array_equal(converted(values, source, "float16"), bits(values.half()))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("values", [[1, -3, 2], [-1, -2], [0.5, 4], [0], [1, -np.inf], [np.nan, -np.inf], [2, -np.nan]])
 def test_the_largest_magnitude_shows_nan_and_infinity(dtype, values):

@@ -194,7 +194,7 @@ def _pieces(placed: Placed, most_bytes: int) -> Iterator[Piece]:
     height = view.height // shape[0] if len(shape) > 2 else view.height  # of one matrix, as experts may be stacked
     height *= max(1, min(_SMALL_ASSEMBLY, most_bytes) // (height * row_bytes))
     for whole in cut(range(view.height), height):
-        count = -(-len(whole) * row_bytes // most_bytes)
+        count = -(-len(whole) // max(1, most_bytes // row_bytes))
         for rows in cut(whole, -(-len(whole) // count)):
             yield Piece(placed.file, placed.offset + rows.start * row_bytes, view.take_rows(rows))
 
