@@ -216,6 +216,19 @@ def test_later_fields_and_custom_layers_are_pointed_out(tmp_path):
     assert any("spec is my_layers.spec" in note for note in report.notes)
 
 
+@pytest.mark.parametrize(
+    ("flags", "mend"),
+    [
+        ({"use_rope_scaling": True, "rope_scaling_factor": 32.0}, "rope_scaling_factor=8"),
+        ({"rotary_seq_len_interpolation_factor": 4}, "seq_len_interpolation_factor=1"),
+    ],
+)
+def test_flags_that_megatrons_own_scripts_ignored_are_pointed_out(flags, mend, tmp_path):
+    source = written(tmp_path / "run", LLAMA | flags)
+    assert f"--set {mend}." in " ".join(inspect(source, no_tokenizer=True).notes)
+    assert "ignored" not in invoke("inspect", source, "--no-tokenizer", "--set", mend).output
+
+
 def test_the_tokenizer_gives_the_vocabulary(tmp_path):
     args = LLAMA | {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": "/data/my-tokenizer"}
     source = written(tmp_path / "run", args)

@@ -33,6 +33,9 @@ def test_each_family_from_each_writer(name, tmp_path):
     [
         ("nemotron_h", {"hybrid_override_pattern": "MM*"}, {"hybrid_override_pattern": "MM*"}),
         ("nemotron_h", {"hybrid_override_pattern": "*-*"}, {"hybrid_override_pattern": "*-*"}),
+        ("nemotron_h", {}, {"hybrid_override_pattern": None, "hybrid_attention_ratio": 0.3, "hybrid_mlp_ratio": 0.3}),
+        ("nemotron_h with experts", {}, {"hybrid_override_pattern": None}),
+        ("qwen2_moe", {}, {"moe_shared_expert_gate": None}),  # which was a part of the layer spec until 0.15
         ("deepseek_v3", {"first_k_dense_replace": 3}, {"num_moe_experts": None}),
         ("deepseek_v3", {"first_k_dense_replace": 0}, {"moe_layer_freq": 1}),
         ("deepseek_v3", {"n_group": 1, "topk_group": 1}, {"moe_router_group_topk": 4}),
@@ -89,7 +92,8 @@ def test_a_tied_hybrid_gets_a_head_since_transformers_ties_none(tmp_path):
         ("deepseek_v3", {"experimental_attention_variant": "dsa"}, ["experimental_attention_variant: 'dsa'"]),  # V3.2
         ("nemotron_h", {"hybrid_override_pattern": "G*-"}, ["hybrid_override_pattern: 'G*-'"]),
         ("nemotron_h", {"hybrid_override_pattern": "MMM"}, ["hybrid_override_pattern: 'MMM'", "pure Mamba"]),
-        ("nemotron_h", {"hybrid_override_pattern": None}, ["lacks hybrid_override_pattern"]),
+        ("nemotron_h", {"hybrid_override_pattern": None, "num_layers": 4}, ["lacks hybrid_override_pattern"]),
+        ("olmoe", {"is_hybrid_model": True}, ["lacks hybrid_override_pattern"]),
         ("gpt_oss", dict.fromkeys(YARN), [*YARN, "--set"]),
     ],
 )
@@ -143,9 +147,8 @@ def test_bridges_other_families_are_refused_though_their_fields_are_plain(field,
     assert_refused(source, tmp_path / "out", f"the {family} family", code, options=AS_HF)
 
 
-@pytest.mark.parametrize(("name", "pattern"), [("qwen3_5", "G-G-*-/*-"), ("qwen3_5_moe", "GE|GE*E/*E")])
-def test_bridge_0_8_saves_qwen3_5_as_a_hybrid_of_twice_the_layers(name, pattern, tmp_path):
-    twin = twin_of(name).with_tensors(prediction_tensors(twin_of(name)))
+def as_hybrid(twin, folder, pattern, name=None, **changes):
+    """Each layer as two blocks."""
 
     def as_blocks(key):
         is_second = int(".mlp." in key or ".pre_mlp_" in key)
@@ -158,13 +161,54 @@ def test_bridge_0_8_saves_qwen3_5_as_a_hybrid_of_twice_the_layers(name, pattern,
     fields |= {"linear_attention_freq": [int(it == "G") for it in blocks], "hf_model_id": None}
     fields |= {"moe_layer_freq": [int(it == "E") for it in blocks]}
     state = {as_blocks(key): tensor for key, tensor in to_megatron(twin.tensors, twin.config).items()}
+    return write_checkpoint(folder, "bridge-0.8", fields | changes, state, name)
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("qwen3_5", "G-G-*-/*-"), ("qwen3_5_moe", "GE|GE*E/*E")])
+def test_bridge_0_8_saves_qwen3_5_as_a_hybrid_of_twice_the_layers(name, pattern, tmp_path):
+    twin = twin_of(name).with_tensors(prediction_tensors(twin_of(name)))
     config_class = "megatron.bridge.models.qwen.modeling_qwen35.model_config.Qwen35HybridModelConfig"
-    source = write_checkpoint(tmp_path / "source", "bridge-0.8", fields, state, config_class)
+    source = as_hybrid(twin, tmp_path / "source", pattern, config_class)
     hybrid = export(source, tmp_path / "out", format="hf")
     usual = export(twin.as_megatron(tmp_path / "usual"), tmp_path / "expected", format="hf")
     assert config_of(hybrid.out) == config_of(usual.out) and hybrid.checkpoint.unknown_fields == []
     torch.testing.assert_close(tensors_of(hybrid.out), tensors_of(usual.out), rtol=0, atol=0)
     assert_refused(source, tmp_path / "other", "num_layers is 3", options=(*AS_HF, "--set", "num_layers=3"))
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "changes"),
+    [
+        ("glm4_moe", "*-*E|*E", {}),
+        ("gpt_oss", "*E*E*E", {"window_attn_skip_freq": 3}),  # the third block is the second layer's attention
+        ("gpt_oss", "*E*E*E", {"window_attn_skip_freq": [1, 0, 0, 0, 1, 0]}),
+    ],
+)
+def test_a_transformer_may_be_saved_as_a_hybrid(name, pattern, changes, tmp_path):
+    twin = twin_of(name)
+    source = as_hybrid(twin, tmp_path / "source", pattern, **changes)
+    assert_same_logits(export(source, tmp_path / "out", format="hf").out, twin)
+    for field in ("rope_scaling", "rotary_interleaved", "no_rope_freq"):
+        assert_refused(source, tmp_path / "other", field, options=(*AS_HF, "--set", f"{field}=1"))
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "gpt_oss", "nemotron_h with experts"])
+def test_a_key_for_each_expert_and_each_half_of_a_gated_matrix(name, tmp_path):
+    """Megatron's singleton_local_shards."""
+    twin, state = twin_of(name), {}
+    for key, tensor in to_megatron(twin.tensors, twin.config).items():
+        before, experts, after = key.partition("experts.experts.")
+        apart = {f"{before}{experts}{n}.{after}": it for n, it in enumerate(tensor)} if experts else {key: tensor}
+        for name, it in apart.items():
+            is_gated = twin.fields["gated_linear_unit"] and name.endswith(("fc1.weight", "fc1.bias"))
+            state |= dict(zip((f"{name}_w", f"{name}_v"), it.chunk(2), strict=True)) if is_gated else {name: it}
+    source = write_checkpoint(tmp_path / "source", "bridge-0.3", twin.fields, state)
+    assert_same_logits(export(source, tmp_path / "out", format="hf").out, twin)
+
+
+def test_latent_attention_takes_no_window(tmp_path):
+    source = twin_of("deepseek_v3").as_megatron(tmp_path / "source")
+    assert_refused(source, tmp_path / "out", "--sliding-window", options=(*AS_HF, "--sliding-window", "8"))
 
 
 @pytest.mark.parametrize("positions", ["yarn", "none"])

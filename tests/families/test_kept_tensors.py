@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.conversion.helpers import config_of, export
+from tests.conversion.helpers import config_of, export, invoke
 from tests.families.longhand import to_megatron, write_checkpoint
-from tests.families.twins import assert_same_logits, prediction_tensors, tensors_of, twin_of
+from tests.families.twins import assert_same_logits, make_twin, prediction_tensors, tensors_of, twin_of
 
 PREDICTING = [
     ("deepseek_v3", 2),
@@ -43,6 +43,22 @@ def test_a_config_may_claim_prediction_layers_that_were_dropped(name, tmp_path):
     claim = "mtp_num_hidden_layers" if name == "qwen3_5" else "num_nextn_predict_layers"
     source = twin_of(name).as_hf(tmp_path / "source", **{claim: 1})
     assert stated_modules(export(source, tmp_path / "out", format="hf").out) == 0
+
+
+def test_qwens_module_has_full_attention_whatever_the_last_layer_has(tmp_path):
+    extra = prediction_tensors(twin_of("qwen3_next"))
+    twin = make_twin("qwen3_next", layer_types=["linear_attention", "full_attention", "linear_attention"])
+    twin = twin.with_tensors(extra)
+    for source in (twin.as_megatron(tmp_path / "megatron", linear_attention_freq=2), twin.as_hf(tmp_path / "hf")):
+        written = tensors_of(export(source, tmp_path / f"from {source.name}", format="hf").out)
+        assert all(torch.equal(written[key], extra[key]) for key in extra)
+
+
+def test_a_prediction_layer_is_not_blamed_for_another_fault(tmp_path):
+    twin = twin_of("glm4_moe")
+    source = twin.with_tensors(prediction_tensors(twin)).as_hf(tmp_path / "source", moe_intermediate_size=16)
+    refusal = invoke("inspect", source).stderr
+    assert "moe_intermediate_size" in refusal and "4 layers" not in refusal
 
 
 def test_a_class_without_a_place_for_them_drops_them_with_a_note(tmp_path):

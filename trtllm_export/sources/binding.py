@@ -7,6 +7,7 @@ from itertools import count, islice, takewhile
 
 from trtllm_export.base.dtypes import FLOATS
 from trtllm_export.base.errors import ExportError
+from trtllm_export.model.flattening import ByLayer
 from trtllm_export.model.nemo_names import NEMO_FIELDS
 from trtllm_export.model.stacks import Stack
 from trtllm_export.model.tables.layouts import packed_shape, slot_shapes, unpack
@@ -63,6 +64,22 @@ class Binder:
         roles = stack.architecture.roles.values()
         has_one = any(role.at == "predictor_start" and str(role.hf).startswith("/") for role in roles)
         return len(list(takewhile(prefixes.__contains__, islice(modules, 1 if has_one else _MOST_PREDICTORS))))
+
+    def predictor_layers(self, stack: Stack) -> tuple[int, ...]:
+        """A module of one layer is mostly like the last layer, but Qwen's has full attention even if that has none."""
+        naming, spec = stack.architecture.naming(self.format), stack.spec
+        if naming is None or len(spec.predictor_layers) > 1 or not isinstance(spec.mixer, ByLayer):
+            return spec.predictor_layers
+
+        def names_under(prefix: str) -> set[str]:
+            return {name.removeprefix(prefix) for name in self.tensors if name.startswith(prefix)}
+
+        def likeness(layer: int) -> int:
+            return len(stored & names_under(naming.layer.replace("{layer}", str(layer))))
+
+        stored = names_under(predictor_prefix(naming, spec, 0))
+        last_of_each_kind = {kind: layer for layer, kind in enumerate(spec.layer_specs)}
+        return (max(sorted(last_of_each_kind.values(), reverse=True), key=likeness),)
 
     def bind(self, stack: Stack) -> None:
         for entry in self._entries(stack):
@@ -150,7 +167,8 @@ class Binder:
             return
         numbers = (re.search(r"\b(?:layers|h)\.(\d{1,6})\.", name) for name in self.tensors)
         stored_layers = max((int(number[1]) + 1 for number in numbers if number), default=0)
-        if stored_layers != (layers := max(stack.spec.layers for stack in stacks)):
+        layers = max(stack.spec.layers for stack in stacks)
+        if stored_layers not in (layers, layers + stacks[-1].spec.predictors):  # some formats number those on
             problems.insert(0, f"num_layers is {layers}, but the tensors hold {stored_layers} layers.")
         kinds: dict[str, str] = {}  # the same problem in every layer is shown once
         for problem in problems:

@@ -216,7 +216,9 @@ def _bind(checkpoint: Checkpoint, stored: Stored, options: SourceOptions) -> Non
         spec = with_context(
             stack.spec, binder.height_of("positions", stack), options.get("context_length"), description
         )
-        stack.spec = replace(spec, vocab=vocab, predictors=binder.count_predictors(stack))
+        predictors = binder.count_predictors(stack)
+        like = binder.predictor_layers(stack) if predictors else spec.predictor_layers
+        stack.spec = replace(spec, vocab=vocab, predictors=predictors, predictor_layers=like)
         binder.bind(stack)
     binder.finish(stacks)
     checkpoint.weights.ignored |= binder.ignored

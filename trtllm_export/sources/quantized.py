@@ -29,7 +29,6 @@ _SCHEMES: dict[str, Callable[[int, int], Scheme]] = {
     **dict.fromkeys(["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8"], lambda *_: Mxfp4()),
     **dict.fromkeys(["W4A16_AWQ", "W4A8_AWQ"], lambda group, _: Int4((1, group))),
 }
-READABLE = tuple(_SCHEMES)
 _GPT_OSS_CODES, _GPT_OSS_SCALES = "_blocks", "_scales"
 _last_turned = threading.local()
 

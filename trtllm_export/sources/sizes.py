@@ -69,6 +69,8 @@ def _stated_context(spec: ModelSpec, description: Description) -> int:
 
 def with_window(spec: ModelSpec, window: int) -> ModelSpec:
     """--sliding-window. The same layers are windowed as before, or all of them if none was."""
+    if "attention" not in in_layers(spec.mixer, spec.layers):
+        raise ExportError("--sliding-window does not apply to this model", "None of its mixers can have a window.")
     if isinstance(spec.window, ByLayer):
         return with_settings(spec, "--sliding-window", window=by_layer(old and window for old in spec.window))
     return with_settings(spec, "--sliding-window", window=window)

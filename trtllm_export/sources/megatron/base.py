@@ -8,7 +8,7 @@ from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.expert_fields import Shapes
 from trtllm_export.sources.megatron.fused_rows import split_adapter_pieces
-from trtllm_export.sources.megatron.gated_rows import mend_adapter_rows, put_gates_first
+from trtllm_export.sources.megatron.gated_rows import join_halves, mend_adapter_rows, put_gates_first
 from trtllm_export.sources.megatron.paired_layers import in_paired_layers, with_blocks_paired
 from trtllm_export.sources.megatron.shared_fields import WINDOW_ORDERS
 from trtllm_export.sources.megatron.weights import SavedWeights, bare_name, by_layer_and_expert
@@ -43,6 +43,7 @@ class MegatronSource(Source):
         if saved_tp > 1 and gated:
             put_gates_first(weights.tensors, saved_tp)
         tensors = by_layer_and_expert(weights)
+        join_halves(tensors)
         if paired:
             tensors = in_paired_layers(tensors)
         mend_adapter_rows(tensors, gated)

@@ -33,6 +33,7 @@ def read_experts(fields: Fields, settings: Facts, shapes: Shapes, description: D
     # Only newer releases give the router a bias along with the other linears. An adapter has no router to tell by.
     routers = [name for name in shapes if ".router." in name]
     has_bias = fields.get("add_bias_linear", bool, False) and "softmax_type" in fields.values
+    stores_gate = any(name.endswith(".shared_experts.gate_weight") for name in shapes)  # older releases have no field
     found = _routing(fields) | {
         "feed_forward": by_layer("experts" if has_experts else "mlp" for has_experts in pattern or [True]),
         "experts": fields.get("num_moe_experts", Size),
@@ -40,7 +41,7 @@ def read_experts(fields: Fields, settings: Facts, shapes: Shapes, description: D
         "expert_input": fields.get("moe_latent_size", Count, 0) or None,
         "router_bias": any(name.endswith(".router.bias") for name in routers) if routers else has_bias,
         "shared_ffn": shared,
-        "shared_gate": fields.get("moe_shared_expert_gate", bool, False) and shared > 0,
+        "shared_gate": fields.get("moe_shared_expert_gate", bool, stores_gate) and shared > 0,
     }
     may_be_mixtral = not (shared or settings["qk_norm"]) and found["scoring"] == "softmax"
     if may_be_mixtral and not found["renormalised"]:

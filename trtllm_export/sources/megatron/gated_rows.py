@@ -20,6 +20,15 @@ def put_gates_first(tensors: dict[str, StoredTensor], ranks: int) -> None:
             tensors[name] = _restack(tensor, ordered) if stacked else ordered[0]
 
 
+def join_halves(tensors: dict[str, StoredTensor]) -> None:
+    """FSDP, and torch_dist with singleton_local_shards, store the gate as `weight_w` and the other as `weight_v`."""
+    for name in [name[:-2] for name in tensors if name.endswith(("fc1.weight_w", "fc1.bias_w"))]:
+        gate = tensors.pop(f"{name}_w")
+        if f"{name}_v" not in tensors:
+            raise damaged(gate, "Only one of its gate and up halves is stored")
+        tensors[name] = join([gate, tensors.pop(f"{name}_v")], 0)
+
+
 def mend_adapter_rows(tensors: dict[str, StoredTensor], gated: bool) -> None:
     """NeMo 2 saves the B of every fc1 adapter as if it were gated, and until March 2025 saved none that way.
 

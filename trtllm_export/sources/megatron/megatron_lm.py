@@ -34,7 +34,6 @@ _ITERATION = re.compile(r"iter_\d+|release")
 _STATE_ENTRIES = ("args", "common_state/shard_0_1")  # FSDP's, and that of torch_dist once it had no common.pt
 _PICKLED_ENTRY = re.compile(rb"\x04(\0\0\0)?args|common_state/")
 _OTHER_MODELS = {"encoder.": "BERT or T5", "vision_model.": "multimodal", "language_model.": "multimodal"}
-_LLAMA3_FACTOR = 8.0
 _MODELOPT_YARN = (
     "--set position_embedding_type=yarn --set yarn_rotary_scaling_factor=32 --set yarn_beta_fast=32 "
     "--set yarn_beta_slow=1 --set yarn_original_max_position_embeddings=131072 "
@@ -131,12 +130,8 @@ class MegatronLM(MegatronSource):
                 )
         description = describe_core(fields, [_MODEL_CLASS], shapes)
         description.unknown = unlisted(description.unknown, "megatron_args")
-        factor = fields.get("rope_scaling_factor", Positive, _LLAMA3_FACTOR)
-        if fields.get("rope_scaling", bool, False) and factor != _LLAMA3_FACTOR and "model" not in document:
-            description.notes.append(
-                f"rope_scaling_factor is {factor:g}, but before 0.21 Megatron-LM's own scripts ignored that flag "
-                "and used 8. If they trained this model, pass --set rope_scaling_factor=8."
-            )
+        if "model" not in document:  # which is the config that the model was built from
+            description.notes += _notes_on_ignored_flags(fields)
         return description
 
     def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
@@ -150,6 +145,18 @@ class MegatronLM(MegatronSource):
     def training_length(self, document: Document) -> int | None:
         length: int | None = Fields(document["args"], self).get("seq_length", int, None)
         return length
+
+
+def _notes_on_ignored_flags(fields: Fields) -> list[str]:
+    used_instead = {"seq_len_interpolation_factor": 1}
+    if fields.get("rope_scaling", bool, False):
+        used_instead["rope_scaling_factor"] = 8
+    return [
+        f"{name} is {value:g}, but the scripts of older Megatron-LM releases ignored that flag and used {used}. "
+        f"If they trained this model, pass --set {name}={used}."
+        for name, used in used_instead.items()
+        if (value := fields.get(name, Positive, used)) != used
+    ]
 
 
 def _read_args(file: File) -> Document:

@@ -25,6 +25,12 @@ _OPTIONAL_FIELDS = """
     linear_num_value_heads linear_value_head_dim heterogeneous_layers_config_path
 """.split()  # noqa: SIM905
 HYBRID_PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")
+_BLOCK_MARKS = {  # a tensor that only this kind of block has
+    "M": "mixer.A_log",
+    "*": "self_attention.linear_proj.weight",
+    "-": "mlp.linear_fc2.weight",
+    "E": "mlp.router.weight",
+}
 _FIXED_EPS = 1e-6  # of the latent norms in transformers, and of the L2 norm in NeMo
 _TOLERATED_EPS = 1e-5  # which published models have in its place
 _LLAMA4_TEMPERATURE = {"temperature": 0.1, "temperature_period": 8192}
@@ -178,13 +184,22 @@ def stated_pattern(fields: Fields) -> tuple[str, str, list[str]]:
     return name, main, predictors
 
 
+def _stored_pattern(shapes: Shapes, layers: int) -> str:
+    """For a run that gave only hybrid_attention_ratio and hybrid_mlp_ratio. Empty unless each layer is one block."""
+    blocks = [
+        [letter for letter, mark in _BLOCK_MARKS.items() if f"decoder.layers.{layer}.{mark}" in shapes]
+        for layer in range(layers)
+    ]
+    return "".join(letters[0] for letters in blocks) if all(len(letters) == 1 for letters in blocks) else ""
+
+
 def _hybrid(fields: Fields, settings: Facts, shapes: Shapes) -> Facts:
     name, main, predictors = stated_pattern(fields)
     is_hybrid = fields.get("is_hybrid_model", bool, False)
-    if not (main or predictors):
-        if is_hybrid or any(".mixer." in name for name in shapes):
-            raise fields.refusal(name, "It says which layers of a Mamba hybrid have which block.")
+    if not (main or predictors or is_hybrid or any(".mixer." in name for name in shapes)):
         return {}
+    if not (main := main or _stored_pattern(shapes, settings["layers"])):
+        raise fields.refusal(name, "It says which layers of a Mamba hybrid have which block.")
     found = _parsed(fields, name, lambda: hybrids.read_pattern(main))
     if found["layers"] != settings["layers"]:
         raise fields.refusal(name, f"It has {found['layers']} layers, but num_layers is {settings['layers']}.")

@@ -2,12 +2,11 @@
 
 import re
 
-from trtllm_export.base.errors import damaged
 from trtllm_export.model.spec import Size
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.fused_rows import down_projection_heights, piece_heights, split_pieces
 from trtllm_export.sources.megatron.gated_rows import transpose_blocks
-from trtllm_export.storage.tensors import StoredTensor, join
+from trtllm_export.storage.tensors import StoredTensor
 
 Tensors = dict[str, StoredTensor]
 
@@ -16,14 +15,6 @@ _RESPELLINGS = {
     ".experts.local_experts.": ".experts.",
     ".conv1d_": ".conv1d.",
     ".self_attention.linear_qkv_down_proj.layer_norm_": ".input_layernorm.",
-}
-_NORM = re.compile(r"(.*\.)(input|pre_mlp|q|kv)_layernorm\.(weight|bias)")
-# Without Transformer Engine a norm is a module of its own, which torch_dist names after the linear that follows it.
-_LINEAR_AFTER = {
-    "input": "self_attention.linear_qkv",
-    "pre_mlp": "mlp.linear_fc1",
-    "q": "linear_q_up_proj",
-    "kv": "linear_kv_up_proj",
 }
 
 
@@ -48,12 +39,7 @@ def as_in_torch_dist(tensors: Tensors, fields: Fields) -> Tensors:
     for name, tensor in tensors.items():
         module, _, parameter = name.rpartition(".")
         is_plain = parameter in ("weight", "bias")
-        if module.endswith("linear_fc1") and parameter.endswith(("_w", "_v")):  # FSDP's gate and up
-            whole = name[:-2]
-            if not {f"{whole}_w", f"{whole}_v"} <= tensors.keys():
-                raise damaged(tensor, "Only one of its gate and up halves is stored")
-            result[whole] = join([tensors[f"{whole}_w"], tensors[f"{whole}_v"]], 0)
-        elif is_plain and gated and module.endswith("linear_fc1"):
+        if is_plain and gated and module.endswith("linear_fc1"):
             ranks = expert_tp if ".experts." in name else tp
             result[name] = transpose_blocks(tensor, ranks, 2) if ranks > 1 else tensor
         elif is_plain and module.endswith("linear_qkv_down_proj"):
@@ -65,12 +51,4 @@ def as_in_torch_dist(tensors: Tensors, fields: Fields) -> Tensors:
             result |= {f"{name}.{piece}": it for piece, it in split_pieces(tensor, fused, tp).items()}
         else:
             result[name] = tensor
-    return {_norm_name(name, result): tensor for name, tensor in result.items()}
-
-
-def _norm_name(name: str, tensors: Tensors) -> str:
-    if "_layernorm." in name and (match := _NORM.fullmatch(name)):
-        linear = match[1] + _LINEAR_AFTER[match[2]]
-        if f"{linear}.weight" in tensors and f"{linear}.layer_norm_{match[3]}" not in tensors:
-            return f"{linear}.layer_norm_{match[3]}"
-    return name
+    return result

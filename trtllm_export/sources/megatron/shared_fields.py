@@ -84,10 +84,13 @@ def context_length(fields: Fields, description: Description, *fallbacks: str) ->
 def window(fields: Fields, description: Description, layers: int) -> Any:
     """The window of every layer, or of each."""
     size = _window_size(fields, description)
-    pattern = layer_pattern(fields, "window_attn_skip_freq", layers)
-    if isinstance(pattern, int):
-        pattern = [(layer + 1) % pattern for layer in range(layers)]
-    return by_layer(size if is_windowed else None for is_windowed in pattern or [True])
+    return by_layer(size if is_windowed else None for is_windowed in windowed_layers(fields, layers) or [True])
+
+
+def windowed_layers(fields: Fields, layers: int) -> list[int]:
+    """Zero for each layer that skips the window. Empty if the config names none."""
+    pattern = layer_pattern(fields, "window_attn_skip_freq", layers) or []
+    return [(layer + 1) % pattern for layer in range(layers)] if isinstance(pattern, int) else pattern
 
 
 def _window_size(fields: Fields, description: Description) -> int | None:

@@ -27,6 +27,7 @@ _PREDICTOR = re.compile(
     r"(?:(?:transformer_layer|mtp_model_layer)\.(?:layers\.(?P<inner>\d{1,6})\.)?)?(?P<rest>.*)"
 )
 _STACKED = re.compile(r"(decoder\.layers\.)(\D.*)")
+_NUMBERED_EXPERT = re.compile(r"experts\.(?:local_)?experts\.(?=\d)")
 
 
 def _reason_to_skip(name: str) -> str | None:
@@ -71,12 +72,13 @@ def bare_name(name: str) -> str:
 def by_layer_and_expert(weights: Weights) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for stored_name, tensor in weights.tensors.items():
-        named = {bare_name(stored_name).replace("experts.local_experts.", "experts."): tensor}
-        if match := _STACKED.fullmatch(bare_name(stored_name)):
+        key = _NUMBERED_EXPERT.sub("experts.", bare_name(stored_name))
+        named = {key: tensor}
+        if match := _STACKED.fullmatch(key):
             named = {f"{match[1]}{i}.{match[2]}": it for i, it in enumerate(_unstack(tensor, limits.LAYERS, "layers"))}
-        if ".adapter." in stored_name and all(len(it.shape) < 3 for it in named.values()):  # one for all experts
+        if ".adapter." in key and all(len(it.shape) < 3 for it in named.values()):  # one for all experts
             named = {name.replace("experts.experts.", "experts."): it for name, it in named.items()}
-        elif "experts.experts." in stored_name:
+        elif "experts.experts." in key:
             named = {
                 name.replace("experts.experts.", f"experts.{index}."): expert
                 for name, experts in named.items()
