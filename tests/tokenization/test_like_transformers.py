@@ -7,7 +7,9 @@ import transformers
 
 from tests.tokenization.hf_folders import END, behaviour, byte_level, cases, export, llama, qwen, save_case
 from tests.tokenization.makers import in_transformers, write
+from trtllm_export.model.tables.loading import built_in_architectures
 from trtllm_export.sources.tokenizers import open_tokenizer
+from trtllm_export.sources.tokenizers.byte_level import BYTE_TOKENS
 from trtllm_export.sources.tokenizers.vocabulary import QWEN2_PATTERN
 
 IS_VERSION_4 = transformers.__version__.startswith("4.")
@@ -81,10 +83,21 @@ def test_being_overruled_by_qwen2_is_known_exactly(tmp_path, kind):
     assert (theirs.encode(text) != tokenizer.load().encode(text).ids) == (overruled and not IS_VERSION_4)
 
 
-OTHER_TYPES = "llama mistral ministral mixtral glm phi3 gpt2 gpt_bigcode starcoder2 nemotron stablelm qwen3 qwen3_moe"
+@pytest.mark.skipif("qwen3_5_text" not in transformers.CONFIG_MAPPING, reason="this release has no Qwen3.5")
+@pytest.mark.parametrize("config", [{"tokenizer_class": "Qwen3_5Tokenizer"}, {"model_type": "qwen3_5_text"}])
+def test_qwen3_5_keeps_combining_marks_with_their_letters(tmp_path, config):
+    vocab = {token: index for index, token in enumerate([*sorted(BYTE_TOKENS), "q\xcc", END])}  # q, and half an accent
+    files = {"vocab.json": vocab, "merges.txt": "q \xcc\n", "config.json": {"model_type": "qwen3_5_text"} | config}
+    source, text = write(tmp_path, files), "q\u0301"
+    expected = transformers.Qwen3_5Tokenizer(vocab=vocab, merges=[("q", "\xcc")]).encode(text)
+    assert open_tokenizer(source).load().encode(text).ids == expected and len(expected) == 2
 
 
-@pytest.mark.parametrize("model_type", [*OTHER_TYPES.split(), "t5", "gemma2", "gemma3_text", "granite", "seed_oss"])
+MODEL_TYPES = {table.hf.config["model_type"] for table in built_in_architectures() if table.hf}
+IMPOSING = {"qwen2", "qwen3_5_moe_text"}
+
+
+@pytest.mark.parametrize("model_type", sorted(it for it in MODEL_TYPES - IMPOSING if it in transformers.CONFIG_MAPPING))
 def test_no_other_model_type_imposes_a_class(tmp_path, model_type):
     tokenizer = open_tokenizer(write(tmp_path / "in", llama()))
     assert not tokenizer.is_overruled_by(model_type)

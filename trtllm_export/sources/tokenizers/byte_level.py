@@ -9,6 +9,7 @@ import msgspec
 from trtllm_export.base.errors import ExportError
 from trtllm_export.sources.tokenizers.vocabulary import (
     QWEN2_PATTERN,
+    QWEN3_5_PATTERN,
     AddedToken,
     Frame,
     Json,
@@ -74,13 +75,14 @@ class MergesVocabulary(Vocabulary):
         """`family` is a class or model name: the files do not say how text is split."""
         self.file = file
         self.merges = merges
-        self.is_qwen = "qwen" in family.lower()
-        self.adds_prefix_space = prefix_space and not self.is_qwen
-        self.kind = f"{'Qwen2' if self.is_qwen else 'GPT-2'} BPE"
+        if "qwen" in family.lower():
+            self.qwen_pattern = QWEN3_5_PATTERN if re.search("qwen3[._]5", family.lower()) else QWEN2_PATTERN
+        self.adds_prefix_space = prefix_space and not self.qwen_pattern
+        self.kind = f"{'Qwen2' if self.qwen_pattern else 'GPT-2'} BPE"
         self.ids = read_token_ids(file)
         self._merge_text = read_text(merges, "a merges.txt")
         if END_OF_TEXT in self.ids:
-            ends = ("eos_token", "pad_token") if self.is_qwen else ("bos_token", "eos_token")
+            ends = ("eos_token", "pad_token") if self.qwen_pattern else ("bos_token", "eos_token")
             self.roles = dict.fromkeys(("unk_token", *ends), END_OF_TEXT)
 
     def markers(self) -> list[str]:
@@ -89,8 +91,8 @@ class MergesVocabulary(Vocabulary):
 
     def stages(self, added: list[AddedToken]) -> Json:
         model = {"vocab": self.ids_with(added), "merges": self._read_merges(added)}
-        if self.is_qwen:
-            return {"normalizer": {"type": "NFC"}, **_byte_stages(model, QWEN2_PATTERN)}
+        if self.qwen_pattern:
+            return {"normalizer": {"type": "NFC"}, **_byte_stages(model, self.qwen_pattern)}
         return _byte_stages(model, None, self.adds_prefix_space)
 
     def _read_merges(self, added: list[AddedToken]) -> list[list[str]]:

@@ -57,7 +57,7 @@ def _is_nemo_tekken(vocabulary: Vocabulary) -> bool:
 
 
 def _is_plain_gpt2(vocabulary: Vocabulary) -> bool:
-    return isinstance(vocabulary, MergesVocabulary) and not (vocabulary.is_qwen or vocabulary.adds_prefix_space)
+    return isinstance(vocabulary, MergesVocabulary) and not (vocabulary.qwen_pattern or vocabulary.adds_prefix_space)
 
 
 def _sentencepiece_twin(tokenizer: Tokenizer) -> Vocabulary | None:

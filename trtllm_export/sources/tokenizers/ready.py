@@ -10,6 +10,7 @@ from trtllm_export.sources.tokenizers.byte_level import BYTE_TOKENS
 from trtllm_export.sources.tokenizers.sentencepiece_model import SPACE
 from trtllm_export.sources.tokenizers.vocabulary import (
     QWEN2_PATTERN,
+    QWEN3_5_PATTERN,
     AddedToken,
     Frame,
     Json,
@@ -82,7 +83,7 @@ class ReadyVocabulary(Vocabulary):
         splitter = outline.pre_tokenizer or {}
         self.is_plain_byte_level = splitter.get("type") == "ByteLevel"
         self.adds_prefix_space = self.is_plain_byte_level and bool(splitter.get("add_prefix_space"))
-        self.is_qwen = _is_qwen(outline)
+        self.qwen_pattern = next((it for it in (QWEN2_PATTERN, QWEN3_5_PATTERN) if _is_qwen(outline, it)), None)
         self._resizes = bool(outline.truncation or outline.padding)
         if outline.post_processor:
             self.frame = _frame(decode_json(msgspec.json.encode(outline.post_processor), _Processor, file, EXPECTED))
@@ -128,7 +129,7 @@ def _steps(stage: Json | None) -> list[Json]:
     return [step for step in inner if isinstance(step, dict)]
 
 
-def _is_qwen(outline: _Outline) -> bool:
+def _is_qwen(outline: _Outline, pattern: str) -> bool:
     model, splitters = outline.model, _steps(outline.pre_tokenizer)
     if not isinstance(model.vocab, dict) or model.type not in ("BPE", "") or len(splitters) != 2:
         return False
@@ -137,7 +138,7 @@ def _is_qwen(outline: _Outline) -> bool:
     replaces_bytes = (model.unk_token or model.byte_fallback) and not model.vocab.keys() >= BYTE_TOKENS
     return (
         _steps(outline.normalizer) == [{"type": "NFC"}]
-        and split == split_stage(QWEN2_PATTERN)
+        and split == split_stage(pattern)
         and to_bytes.items() >= {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}.items()
         and not (model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix or model.ignore_merges)
         and not replaces_bytes

@@ -10,7 +10,7 @@ import msgspec
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.sources.tokenizers.classes import GENERIC_CLASS
 from trtllm_export.sources.tokenizers.generation import merge_generation, within
-from trtllm_export.sources.tokenizers.vocabulary import AddedToken, Json, Vocabulary, unusable
+from trtllm_export.sources.tokenizers.vocabulary import QWEN2_PATTERN, AddedToken, Json, Vocabulary, unusable
 from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.files import File
 
@@ -105,7 +105,7 @@ class Tokenizer:
         # Qwen2's class also adds the special tokens afresh, without their flags.
         special = [self.added[token] for token in self.special_tokens]
         has_flags = any(token.lstrip or token.rstrip or token.single_word for token in special)
-        return has_flags or not self.vocabulary.is_qwen
+        return has_flags or self.vocabulary.qwen_pattern != QWEN2_PATTERN
 
     def check_fit(self, vocab: int, model: object, may_exceed: bool = True) -> list[str]:
         """Refuse a model whose vocabulary of `vocab` tokens is too small, and return notes on one that just serves.

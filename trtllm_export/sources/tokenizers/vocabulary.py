@@ -20,6 +20,10 @@ T = TypeVar("T")
 QWEN2_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_PATTERN = (  # which keeps combining marks with their letters
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -51,7 +55,7 @@ class Vocabulary(ABC):
     frame = Frame()
     stored_settings: Mapping[str, str] = {}  # defaults for tokenizer_config.json, where the format records them
     adds_prefix_space = False
-    is_qwen = False  # whether text is normalised, split and merged exactly as Qwen2's class does it
+    qwen_pattern: str | None = None  # set if text is normalised, split and merged exactly as one of Qwen's classes does
 
     @abstractmethod
     def stages(self, added: list[AddedToken]) -> Json:
