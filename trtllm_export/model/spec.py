@@ -174,9 +174,8 @@ class FeedForward(Block, frozen=True, kw_only=True):
     activation: Activation = "silu"
     gated: Annotated[bool, Meta(title="gated MLP")] = True
     mlp_bias: Annotated[bool, Meta(title="MLP bias")] = False
-    clamp: Annotated[Positive | None, Meta(title="MLP clamp")] = (
-        None  # on the gate from above, the other branch both ways
-    )
+    # On the gate from above, and on the other branch both ways.
+    clamp: Annotated[Positive | None, Meta(title="MLP clamp")] = None
     up_offset: Annotated[float, Meta(title="offset of the MLP's linear branch")] = 0.0
 
 

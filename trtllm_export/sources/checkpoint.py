@@ -142,9 +142,10 @@ def open_located(location: Location, path: PathArg, scratch: Path | None, option
     for doubt in description.doubts:
         if any((it.source.training_length(it.document) or 0) > doubt.length for it in trained):
             checkpoint.faults.append(doubt.refusal)
-    checkpoint.faults += [] if options.get("sliding_window") else description.window_faults
-    window_notes = [] if options.get("sliding_window") else description.window_notes
-    checkpoint.notes = [*stored.notes, *window_notes, *description.notes, *checkpoint.notes]
+    if not options.get("sliding_window"):
+        checkpoint.faults += description.window_faults
+        description.notes[:0] = description.window_notes
+    checkpoint.notes = [*stored.notes, *description.notes, *checkpoint.notes]
     return checkpoint
 
 
@@ -170,11 +171,8 @@ def _merge_peft(checkpoint: Checkpoint, adapter: PeftAdapter, base: Stored, opti
     if not is_settled and (tokenizer := read_folder(adapter.folder)):
         tokenizer.append_unlisted(checkpoint.spec.vocab)
         tokenizer.defaults = merge_generation(tokenizer.defaults, base.source.generation(base.document))
-        checkpoint.tokenizer, checkpoint.generation, checkpoint.missing_tokenizer = (
-            tokenizer,
-            tokenizer.generation,
-            None,
-        )
+        checkpoint.tokenizer, checkpoint.missing_tokenizer = tokenizer, None
+        checkpoint.generation = tokenizer.generation
         notes += ["The tokenizer is the one that was saved with the adapter.", *tokenizer.notes]
     if checkpoint.tokenizer:
         notes += checkpoint.tokenizer.check_fit(checkpoint.spec.vocab, checkpoint)

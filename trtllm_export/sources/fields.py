@@ -44,6 +44,12 @@ class Fields:
     def section(self, name: str) -> Fields:
         return Fields(self.get(name, dict[Any, Any], {}), self.what, f"{self.prefix}{name}.")
 
+    def respelled(self, values: Mapping[str, Any]) -> Fields:
+        """The same config in other terms. What is asked of either counts for both."""
+        other = Fields(values, self.what, self.prefix, self.overridden)
+        other.asked = self.asked
+        return other
+
     def require_plain(self, plain: Mapping[str, tuple[Any, ...]]) -> None:
         """Refuse settings that change the mathematics in a way that no target has."""
         for name, values in plain.items():

@@ -26,18 +26,14 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({}, []),
     "pruned_heads": ({},),
 }
-_WINDOW_KEYS = (
-    "sliding_window",
-    "max_window_layers",
-    "layer_types",
-)  # never unknown, since they are idle in most classes
+# Never unknown, since they are idle in most classes.
+_WINDOW_KEYS = ("sliding_window", "max_window_layers", "layer_types")
 
 
 def describe_hf(original: Fields, tables: Sequence[Architecture]) -> Description:
     architecture, target = _table_of(original, tables)
     _require_language_model(original, target)
-    fields = Fields(in_table_keys(original, target), original.what)
-    fields.asked = original.asked
+    fields = original.respelled(in_table_keys(original, target))
     literals = {key: (value,) for key, value in (target.plain | target.literals).items() if key not in HF_CLASS_KEYS}
     fields.require_plain({key: values for key, values in _PLAIN.items() if key not in target.meanings} | literals)
     for key, (value,) in literals.items():

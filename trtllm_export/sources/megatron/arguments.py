@@ -1,10 +1,9 @@
 """Megatron-LM's `args`, the command line of a training run, in the names of Megatron-Core's config."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from trtllm_export.sources.fields import Fields
-from trtllm_export.sources.megatron.mixer_fields import HYBRID_PATTERNS
 
 _RENAMED = {
     "num_experts": "num_moe_experts",
@@ -27,7 +26,7 @@ _DECIDES = {flag: [name] for flag, name in (_RENAMED | _YARN_FLAGS).items()} | {
     **{flag: ["activation_func", "gated_linear_unit"] for flag in _ACTIVATIONS},
 }
 # Megatron's own values, for what has no flag or was left unset.
-_LATENT_DEFAULTS = {"rope_type": "yarn", "original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
+_LATENT_DEFAULTS = {"original_max_position_embeddings": 4096}
 _YARN_DEFAULTS = {
     "yarn_original_max_position_embeddings": 4096,
     "yarn_beta_fast": 32,
@@ -48,9 +47,7 @@ def in_core_names(args: Fields, built: Mapping[str, Any]) -> Fields:
         "vocab_size": args.values["padded_vocab_size"] if "padded_vocab_size" in args.overridden else None,
         **{name: args.values[name] for name in args.overridden},
     }
-    fields = Fields(values, args.what, overridden={*args.overridden, *outdated})
-    fields.asked = args.asked
-    return fields
+    return args.respelled(values)
 
 
 def _derived(args: Fields) -> dict[str, Any]:
@@ -66,20 +63,13 @@ def _derived(args: Fields) -> dict[str, Any]:
     values["share_embeddings_and_output_weights"] = not args.get("untie_embeddings_and_output_weights", bool, False)
     if not args.get("group_query_attention", bool, False):
         values["num_query_groups"] = None
-    if _any_set(args, HYBRID_PATTERNS):
-        values["is_hybrid_model"] = True
-    if _any_set(args, ("heterogeneous_layers_config_path", "heterogeneous_layers_config_encoded_json")):
+    if args.values.get("heterogeneous_layers_config_path"):
         values["heterogeneous_block_specs"] = True
     if args.get("multi_latent_attention", bool, False):
         values |= _unset(args, _LATENT_DEFAULTS)
     elif "yarn_beta_fast" in args.values:  # before these flags, each script had values of its own
         values |= _unset(args, _YARN_DEFAULTS) | {name: args.values.get(flag) for flag, name in _YARN_FLAGS.items()}
     return values
-
-
-def _any_set(args: Fields, flags: Collection[str]) -> bool:
-    args.asked.update(flags)
-    return any(map(args.values.get, flags))
 
 
 def _unset(args: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,13 +10,19 @@ from typing import Any, NamedTuple
 
 from trtllm_export.base.dtypes import FP8_MAX
 from trtllm_export.model.tables.slots import LinearKey
-from trtllm_export.sources.megatron.weights import SITES, bare_name
+from trtllm_export.sources.megatron.weights import bare_name
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
 from trtllm_export.storage.remote import prefetched
 from trtllm_export.storage.torch_zip import TorchFile, is_tensor
 
 _PREFETCH_BYTES = 128 << 20
+_SITES = {
+    "self_attention.linear_qkv": "qkv",
+    "self_attention.linear_proj": "dense",
+    "mlp.linear_fc1": "fc",
+    "mlp.linear_fc2": "proj",
+}
 _KEY = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.*)\._extra_state/shard_([\d.]+)_[\d.]+")
 
 
@@ -37,7 +43,7 @@ def _read_scales(extra_state: dict[str, File]) -> dict[LinearKey, StoredScales]:
     scales = {}
     for name, file in extra_state.items():
         match = _KEY.fullmatch(bare_name(name))
-        if not match or (site := SITES.get(match[2].replace("experts.experts.", ""))) is None:
+        if not match or (site := _SITES.get(match[2].replace("experts.experts.", ""))) is None:
             continue
         with parsing(file, "Transformer Engine's FP8 state"):
             indices = [int(index) for index in [*filter(None, [match[1]]), *match[3].split(".")]]

@@ -35,9 +35,7 @@ def with_blocks_paired(fields: Fields) -> Fields | None:
         "moe_layer_freq": [int(block == "E") for block in blocks[1::2]],
         "window_attn_skip_freq": windowed_layers(fields, len(blocks))[::2] or None,
     }
-    paired = Fields({**fields.values, **changes}, fields.what, overridden=fields.overridden)
-    paired.asked = fields.asked
-    return paired
+    return fields.respelled({**fields.values, **changes})
 
 
 def in_paired_layers(tensors: Tensors) -> Tensors:

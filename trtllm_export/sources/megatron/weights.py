@@ -15,12 +15,6 @@ from trtllm_export.storage.tensors import StoredTensor, Weights
 from trtllm_export.storage.torch_dist import read_torch_dist
 from trtllm_export.storage.zarr import read_zarr
 
-SITES = {
-    "self_attention.linear_qkv": "qkv",
-    "self_attention.linear_proj": "dense",
-    "mlp.linear_fc1": "fc",
-    "mlp.linear_fc2": "proj",
-}
 _WRAPPERS = re.compile(r"^(?:(?:model|module)\.)+|(?<=^enc_dec_model\.)module\.")
 _PREDICTOR = re.compile(
     r"mtp\.layers\.(?P<module>\d{1,6})\."
