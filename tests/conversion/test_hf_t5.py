@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration
 
 from tests.conversion.helpers import assert_refused, config_of, export
+from tests.conversion.test_peft_adapters import train
 from tests.runtime.models import layered_logits
 from tests.zoo import TOKENIZER
 from trtllm_export import convert, generate, inspect, verify
@@ -60,6 +61,23 @@ def test_a_folder_that_transformers_saved_is_read_in_full(tmp_path, kind):
     assert (report.model_type, report.unknown_fields, report.problems) == ("t5", [], [])
     assert report.parameters == pytest.approx(model.num_parameters(), rel=0.01)  # each layer counts the bias table
     assert_same_logits(export(tmp_path / "saved", tmp_path / "out").out, model)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_peft_adapter_is_merged_into_both_stacks(tmp_path, kind):
+    linears = ["q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo"]
+    settings = {"target_modules": linears, "use_dora": True, "modules_to_save": ["final_layer_norm"]}
+    adapted = train(saved(tmp_path / "source", kind), tmp_path / "lora", rank_pattern={"v": 3}, **settings)
+    out = export(tmp_path / "source", tmp_path / "out", lora=tmp_path / "lora", tp=2).out
+    assert_same_logits(out, adapted)
+    assert verify(out, against=tmp_path / "source").passed
+
+
+@pytest.mark.parametrize("module", ["relative_attention_bias", "lm_head"])
+def test_an_adapter_on_a_shared_table_is_refused(tmp_path, module):
+    train(saved(tmp_path / "source", "t5"), tmp_path / "lora", target_modules=[module])
+    options = ["--no-tokenizer", "--lora", tmp_path / "lora"]
+    assert_refused(tmp_path / "source", tmp_path / "out", module, "merge_and_unload", options=options)
 
 
 def test_generation_is_transformers(tmp_path):

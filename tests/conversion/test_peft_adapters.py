@@ -195,7 +195,8 @@ def test_inspect_shows_an_adapter(tmp_path):
     train(random_model("llama"), tmp_path / "lora", use_dora=True, modules_to_save=["lm_head"], **Q)
     shown = invoke("inspect", tmp_path / "lora").stdout
     assert all(words in shown for words in ("DoRA adapter of rank 2 and alpha 3", "q_proj", "lm_head.weight"))
-    assert inspect(tmp_path / "lora").format == "peft"
+    for path in ("lora", "lora/adapter_config.json", "lora/adapter_model.safetensors"):
+        assert inspect(tmp_path / path).format == "peft"
     assert_refused(tmp_path / "lora", tmp_path / "out", "PEFT adapter", "--lora")
 
 

@@ -9,7 +9,7 @@ from trtllm_export.base.options import PathArg
 from trtllm_export.deploy.serving.adapters import adapter_folder, backend_modules
 from trtllm_export.model.views import View
 from trtllm_export.sources.adapters.lora import differences, refuse_differences
-from trtllm_export.sources.adapters.peft_merge import PeftMerger
+from trtllm_export.sources.adapters.peft_merge import merge_peft
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
 from trtllm_export.sources.hf.peft_folder import CONFIG_NAME, Peft, PeftConfig, read_peft
 from trtllm_export.sources.locate import locate
@@ -34,7 +34,7 @@ def attach_adapters(adapters: Sequence[PathArg], base: Checkpoint, plan: Plan, s
 
 def _copy_peft(folder: Folder, base: Checkpoint) -> Plan:
     adapter, stack = read_peft(folder), base.last_stack
-    PeftMerger(adapter, replace(stack, views=dict(stack.views)), base).merge()  # into a copy, to see that it fits
+    merge_peft(adapter, [replace(stack, views=dict(stack.views))], base)  # into a copy, to see that it fits
     base.weights.files += adapter.weights.files
     tensors = {name: PlannedTensor(it.shape, it.dtype, View.of(it)) for name, it in adapter.weights.tensors.items()}
     documents = {CONFIG_NAME: read_json(folder.require(CONFIG_NAME))}

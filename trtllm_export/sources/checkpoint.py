@@ -19,7 +19,7 @@ from trtllm_export.model.tables.matching import choose_architecture
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.model.tables.slots import EMBEDDING
 from trtllm_export.sources.adapters.lora import is_adapter, merge_adapter, read_adapter
-from trtllm_export.sources.adapters.peft_merge import PeftMerger
+from trtllm_export.sources.adapters.peft_merge import merge_peft
 from trtllm_export.sources.binding import Binder
 from trtllm_export.sources.hf.peft_folder import Peft, PeftAdapter, read_peft
 from trtllm_export.sources.locate import canonical_name, locate
@@ -152,10 +152,8 @@ def open_located(location: Location, path: PathArg, scratch: Path | None, option
 def _merge_peft(checkpoint: Checkpoint, adapter: PeftAdapter, base: Stored, options: SourceOptions) -> None:
     if checkpoint.adapter:
         raise ExportError(f"{checkpoint} is an adapter", "Pass the base model as SOURCE, and the adapter as --lora.")
-    if len(checkpoint.stacks) > 1:
-        raise ExportError(f"{adapter.folder} cannot be merged into T5", "Merge it with peft's merge_and_unload.")
     before, config, notes = checkpoint.spec, adapter.config, checkpoint.notes
-    PeftMerger(adapter, checkpoint.last_stack, checkpoint).merge()
+    merge_peft(adapter, list(checkpoint.stacks.values()), checkpoint)
     checkpoint.merged = True
     checkpoint.weights.files += adapter.weights.files
     checkpoint.unknown_fields += adapter.unknown_fields

@@ -21,6 +21,7 @@ from trtllm_export.storage.torch_zip import ZIP_MAGIC
 
 _PARTS = re.compile(
     r"weights|context|model_weights(\.ckpt)?|model(_config)?\.yaml|run_config\.yaml|config\.json|model\.safetensors"
+    r"|adapter_config\.json|adapter_model\.(safetensors|bin)"
     rf"|policy|{LM_RANK_FILE}|{RANK_FOLDER.pattern}|{LM_RANK_FOLDER.pattern}"
 )
 _EXPECTED = "Pass a .nemo file, a checkpoint folder, a URL such as s3://bucket/model, or a hub name."

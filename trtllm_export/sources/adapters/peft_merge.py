@@ -1,7 +1,7 @@
 """A PEFT adapter as changes to the views of its base, whatever form that is stored in."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +20,7 @@ from trtllm_export.storage.tensors import Shape, StoredTensor
 
 _TOKENS = "trainable_tokens_delta"
 _SAVE_BOTH = "For new tokens, save the embedding and the head with save_embedding_layers=True."
+_SHARED_IN_T5 = ("embedding", "head", "attn.relative")  # each serves several places
 _Pieces = dict[str, StoredTensor]
 
 
@@ -44,7 +45,19 @@ class Base(Protocol):
     kind: type[Source]
 
 
-class PeftMerger:
+def merge_peft(adapter: PeftAdapter, stacks: Sequence[Stack], base: Base) -> None:
+    """Change the stacks' views and specs. Each tensor of the adapter must find a place in one of them."""
+    left = set.intersection(*(_Merger(adapter, stack, base).merge() for stack in stacks))
+    if left and len(stacks) > 1:
+        raise ExportError(
+            f"{adapter.folder} holds {min(left)}, which cannot be merged into {base}",
+            "In T5, only the linears and norms of the layers can. For this adapter, try peft's merge_and_unload.",
+        )
+    if left:
+        raise misfit(adapter.folder, base, f"It holds {min(left)}, which the model has no place for.")
+
+
+class _Merger:
     def __init__(self, adapter: PeftAdapter, stack: Stack, base: Base) -> None:
         self.adapter, self.config, self.stack, self.base = adapter, adapter.config, stack, base
         if stack.architecture.hf is None:
@@ -53,21 +66,26 @@ class PeftMerger:
         self.whole = {self._full_name(name): tensor for name, tensor in adapter.whole.items()}
         self.own_names = {self._full_name(module): module for module, _ in adapter.pieces}  # patterns match these
         self.pieces = {(self._full_name(module), depth): dict(it) for (module, depth), it in adapter.pieces.items()}
-        self.entries = list(entries(stack.architecture, stack.spec, "hf", stored=_Touched(self.own_names, self.whole)))
+        every = entries(stack.architecture, stack.spec, "hf", stored=_Touched(self.own_names, self.whole))
+        self.is_half = stack.spec.stack in ("encoder", "decoder")
+        self.entries = [entry for entry in every if not (self.is_half and entry.slots[0].role in _SHARED_IN_T5)]
 
-    def merge(self) -> None:
-        """Whole tensors come first, since the low-rank updates were trained on top of them."""
-        was_tied, views = self.stack.spec.tied, self.stack.views
-        self._replace_tables()
+    def merge(self) -> set[str]:
+        """Gives the names of the tensors that it had no place for.
+
+        Whole tensors come first, since the low-rank updates were trained on top of them.
+        """
+        if not self.is_half:
+            self._replace_tables()
+            self._replace_tokens()
         self._replace_whole_tensors()
-        self._replace_tokens()
         self._adapt_linears()
         self._adapt_stacked_experts()
-        left = (tensor for pieces in (self.whole, *self.pieces.values()) for tensor in pieces.values())
-        if unused := min((tensor.name for tensor in left), default=None):
-            raise self._misfit(f"It holds {unused}, which the model has no place for.")
-        tied = was_tied and views[HEAD] is views[EMBEDDING]
-        self.stack.spec = replace(self.stack.spec, tied=tied, vocab=views[EMBEDDING].height)
+        if not self.is_half:
+            views, spec = self.stack.views, self.stack.spec
+            tied = spec.tied and views[HEAD] is views[EMBEDDING]
+            self.stack.spec = replace(spec, tied=tied, vocab=views[EMBEDDING].height)
+        return {tensor.name for pieces in (self.whole, *self.pieces.values()) for tensor in pieces.values()}
 
     def _full_name(self, name: str) -> str:
         """An adapter may be of the model without its head, or of a class that has another prefix."""
