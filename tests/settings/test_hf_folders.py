@@ -9,8 +9,12 @@ from transformers import AutoTokenizer
 
 from tests.conversion.helpers import assert_refused, config_of, contents, export, invoke, load_model
 from tests.settings.differential import IS_TRANSFORMERS_5, logits_of, same
+from tests.tokenization.hf_folders import byte_level, qwen
+from tests.tokenization.makers import write
 from tests.zoo import TOKENIZER, save_random_model
 from trtllm_export import convert
+from trtllm_export.sources.tokenizers import open_tokenizer
+from trtllm_export.sources.tokenizers.vocabulary import QWEN3_5_PATTERN
 
 
 def edit_config(folder, **changes):
@@ -85,5 +89,19 @@ def test_a_qwen2_with_another_familys_tokenizer_is_written_as_llama(through_nemo
     assert same(logits_of(load_model(out)), logits_of(model))
     text = "The cafe\u0301 opened in 2048."
     assert AutoTokenizer.from_pretrained(out).encode(text) == AutoTokenizer.from_pretrained(TOKENIZER).encode(text)
+    result = invoke("verify", out, "--against", source)
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("is_its_own", [False, True])
+def test_a_qwen3_5_with_another_familys_tokenizer_is_written_as_qwen3_next(is_its_own, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    model = save_random_model("qwen3_5_moe", source, tokenizer=None)
+    tokenizer = write(tmp_path / "tokenizer", qwen(QWEN3_5_PATTERN) if is_its_own else byte_level())
+    convert(source, out, format="hf", tokenizer=tokenizer)
+    assert config_of(out)["model_type"] == ("qwen3_5_moe_text" if is_its_own else "qwen3_next")
+    assert same(logits_of(load_model(out)), logits_of(model))
+    text = "The cafe\u0301 opened in 2048."
+    assert AutoTokenizer.from_pretrained(out).encode(text) == open_tokenizer(tokenizer).load().encode(text).ids
     result = invoke("verify", out, "--against", source)
     assert result.exit_code == 0, result.output

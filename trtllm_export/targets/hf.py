@@ -41,14 +41,18 @@ def plan_hf(plan: Plan, model: Model, quantizer: Quantizer | None) -> None:
 
 
 def _in_a_class_for_its_tokenizer(model: Model, plan: Plan) -> Stack:
-    """transformers 5 imposes Qwen2's tokenizer on every Qwen2. Llama with an output bias of zero is the same model."""
+    """transformers 5 imposes their own tokenizers on two of Qwen's classes. Others compute the same models."""
     stack = model.last_stack
     assert stack.architecture.hf is not None
     model_type = stack.architecture.hf.config["model_type"]
     if model.tokenizer is None or not model.tokenizer.is_overruled_by(model_type):
         return stack
     cause = f"Its tokenizer is not {model_type}'s own, which transformers 5 would impose on a folder of that class."
-    llama = next(table for table in built_in_architectures() if table.name == "llama")
+    tables = {table.name: table for table in built_in_architectures()}
+    if model_type == "qwen3_5_moe_text":
+        plan.notes.append(f"{cause} So it is written as Qwen3-Next, which is the same model.")
+        return Stack(stack.spec, tables["qwen3_next"], stack.views)
+    llama = tables["llama"]
     spec = with_settings(stack.spec, model, out_bias=stack.spec.qkv_bias)
     if lacking := inexpressible(llama, "hf", spec):
         cause += f" Llama's class cannot stand in, since it lacks {listing(lacking, 'and')}."

@@ -10,7 +10,14 @@ import msgspec
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.sources.tokenizers.classes import GENERIC_CLASS
 from trtllm_export.sources.tokenizers.generation import merge_generation, within
-from trtllm_export.sources.tokenizers.vocabulary import QWEN2_PATTERN, AddedToken, Json, Vocabulary, unusable
+from trtllm_export.sources.tokenizers.vocabulary import (
+    QWEN2_PATTERN,
+    QWEN3_5_PATTERN,
+    AddedToken,
+    Json,
+    Vocabulary,
+    unusable,
+)
 from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.files import File
 
@@ -20,6 +27,7 @@ if TYPE_CHECKING:
 # In the order in which NeMo adds them to a Hugging Face tokenizer.
 ROLES = ("unk_token", "mask_token", "pad_token", "sep_token", "eos_token", "bos_token", "cls_token")
 ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|end|>")
+IMPOSED_PATTERNS = {"qwen2": QWEN2_PATTERN, "qwen3_5_moe_text": QWEN3_5_PATTERN}  # by model type
 SPARE_TOKENS = 0.01  # of a vocabulary; Gemma 3's tokenizer has an image token for which its text models have no row
 
 
@@ -100,12 +108,12 @@ class Tokenizer:
 
     def is_overruled_by(self, model_type: str) -> bool:
         """Whether AutoTokenizer would impose other rules on these files beside a config.json of this `model_type`."""
-        if model_type != "qwen2":
+        if model_type not in IMPOSED_PATTERNS:
             return False
-        # Qwen2's class also adds the special tokens afresh, without their flags.
+        # Qwen's classes also add the special tokens afresh, without their flags.
         special = [self.added[token] for token in self.special_tokens]
         has_flags = any(token.lstrip or token.rstrip or token.single_word for token in special)
-        return has_flags or self.vocabulary.qwen_pattern != QWEN2_PATTERN
+        return has_flags or self.vocabulary.qwen_pattern != IMPOSED_PATTERNS[model_type]
 
     def check_fit(self, vocab: int, model: object, may_exceed: bool = True) -> list[str]:
         """Refuse a model whose vocabulary of `vocab` tokens is too small, and return notes on one that just serves.
