@@ -15,6 +15,7 @@ from trtllm_export.quant.grids import E2M1, E4M3, INT4
 from trtllm_export.quant.schemes import Int4, Nvfp4
 from trtllm_export.runtime.rounding import nearest_
 from trtllm_export.runtime.text.prompts import shipped_texts
+from trtllm_export.storage.requests import StoreError
 
 DENSE = "llama with biases"
 
@@ -113,13 +114,13 @@ def quantised_layers(monkeypatch):
     """Those that GPTQ has begun. It is interrupted whenever it comes to the list's `stop`."""
 
     class Layers(list):
-        stop = None
+        stop, error = None, KeyboardInterrupt
 
     layers, quantise = Layers(), CompensatedLayer.quantise
 
     def watched(self, sites):
         if sites[0].layer == layers.stop:
-            raise KeyboardInterrupt
+            raise layers.error
         layers.append(sites[0].layer)
         return quantise(self, sites)
 
@@ -152,6 +153,20 @@ def test_an_interrupted_run_resumes_at_the_last_finished_layer(
     assert quantised_layers == redone and contents(tmp_path / "out") == contents(expected)
     assert len(reports) == len(redone) + 1 and reports[-1][0] == reports[-1][1]
     assert {path.name for path in tmp_path.iterdir()} == {"out", "other.txt"}
+
+
+@pytest.mark.parametrize(("error", "redone"), [(StoreError, [2]), (ExportError, [0, 1, 2])])
+def test_finished_layers_outlast_a_failure_unless_the_source_is_at_fault(
+    original, text, tmp_path, quantised_layers, error, redone
+):
+    options = {"format": "hf", "quantize": "nvfp4", "calibration": text}
+    quantised_layers.stop, quantised_layers.error = 2, error("it failed")
+    with pytest.raises(error):
+        convert(original("llama"), tmp_path / "out", **options)
+    quantised_layers.clear()
+    quantised_layers.stop = None
+    convert(original("llama"), tmp_path / "out", **options)
+    assert quantised_layers == redone
 
 
 @pytest.mark.parametrize("quick", [False, True])

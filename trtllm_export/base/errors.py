@@ -16,6 +16,10 @@ class ExportError(Exception):
         return "\n  ".join((self.summary, *self.details))
 
 
+class TransientError(ExportError):
+    """It says nothing about the source, so finished work is kept for the next run."""
+
+
 def damaged(what: object, cause: str) -> ExportError:
     return ExportError(f"{what} is damaged", f"{cause}. Copy or download the checkpoint again.")
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 from trtllm_export.base.arguments import is_store_url, normalises_arguments
-from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.base.errors import ExportError, TransientError, listing
 from trtllm_export.base.options import (
     ConvertOptions,
     PathArg,
@@ -36,7 +36,6 @@ from trtllm_export.sources.export_folder import checkpoint_in
 from trtllm_export.sources.tokenizers import nemo1_section
 from trtllm_export.storage.documents import json_bytes
 from trtllm_export.storage.places import Place, as_place, contains
-from trtllm_export.storage.requests import StoreError
 from trtllm_export.storage.versions import Versions
 from trtllm_export.stream.writer import write_weights
 from trtllm_export.targets.nemo import CONFIG_NAME
@@ -219,7 +218,7 @@ class Converter:
         try:
             write_weights(files, places, job.mark_finished, progress)
         except ExportError as error:
-            if not isinstance(error, StoreError):
+            if not isinstance(error, TransientError):
                 job.discard()
             raise
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 
-from trtllm_export.base.errors import ExportError, format_bytes
+from trtllm_export.base.errors import ExportError, TransientError, format_bytes
 from trtllm_export.base.options import PathArg
 from trtllm_export.output.ownership import (
     WORK_INSIDE,
@@ -97,7 +97,7 @@ class Staging:
 
     def require_room(self, needed: int) -> None:
         if needed > (free := self.free_bytes()):
-            raise ExportError(
+            raise TransientError(
                 f"there is not enough disk space for {self.label}",
                 f"It needs {format_bytes(needed)}, and {format_bytes(free)} is free. Make room, or choose another -o.",
             )
@@ -119,7 +119,8 @@ class Staging:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         is_last = try_lock(self._lock, fcntl.LOCK_EX) and _is_at(self._lock, self.work / "lock")
-        resumes_store = error is not None and not isinstance(error, ExportError) and self.store.exists()
+        is_refusal = isinstance(error, ExportError) and not isinstance(error, TransientError)
+        resumes_store = error is not None and not is_refusal and self.store.exists()
         if is_last and not self.keep() and not self.is_interrupted and not resumes_store:
             shutil.rmtree(self.store, ignore_errors=True)
             self.clear()

@@ -6,7 +6,7 @@ from contextvars import copy_context
 from threading import current_thread
 from typing import TypeVar
 
-from trtllm_export.base.errors import ExportError
+from trtllm_export.base.errors import TransientError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,8 +14,8 @@ _NAME = "request"
 _pool = ThreadPoolExecutor(64, _NAME)  # its threads start when they are needed
 
 
-class StoreError(ExportError):
-    """A store refused or failed a request, which says nothing about the checkpoint."""
+class StoreError(TransientError):
+    """A store refused or failed a request."""
 
     status: int | None = None  # of HTTP, if there was an answer
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trtllm_export.base.errors import ExportError, needs_extra
+from trtllm_export.base.errors import ExportError, TransientError, needs_extra
 from trtllm_export.base.options import Progress
 from trtllm_export.storage.blobs import FileChanged
 from trtllm_export.stream.sinks import Sink
@@ -35,7 +35,7 @@ def write_weights_on_ray(
         if is_ours:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise ExportError(
+        raise TransientError(
             f"there is no Ray cluster at {address}", f"{error}", "`ray start --head` prints the address."
         ) from error
     task = ray.remote(_write_one).options(scheduling_strategy="SPREAD")
@@ -56,7 +56,7 @@ def write_weights_on_ray(
             raise FileChanged(cause.summary, *cause.details, advice) from None
         if isinstance(cause, ExportError | OSError) and not isinstance(cause, FileNotFoundError):
             raise cause from None
-        raise ExportError(
+        raise TransientError(
             "a Ray task failed",
             str(cause).strip().splitlines()[0],
             "Every node needs this release of trtllm-export, and the source and output at the same paths or URLs.",
