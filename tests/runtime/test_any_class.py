@@ -108,3 +108,32 @@ def test_a_mistral_with_layer_types_runs_as_the_ministral_that_transformers_load
     convert(source, tmp_path / "out")
     assert verify_report(tmp_path / "out", source, "--tokens", 32)["failures"] == []
     assert not verify_report(exported("mistral"), source, "--tokens", 32)["passed"]
+
+
+def test_a_stray_chunk_size_fails_neither_a_llama_nor_its_export(original, tmp_path):
+    source = shutil.copytree(original("llama"), tmp_path / "source")
+    edit_json(source / "config.json", attention_chunk_size=4)
+    convert(source, tmp_path / "out", format="hf")
+    for sides in ((tmp_path / "out", source), (source, original("llama"))):
+        report = verify_report(*sides)
+        assert report["failures"] == [] and "unknown key attention_chunk_size" in str(report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stray"),
+    [
+        ("gpt_neox", {"sliding_window": 4, "attention_chunk_size": 4, "is_causal": True}),
+        ("bloom", {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 20}),
+        ("opt", {"layer_types": ["full_attention"] * SIZES["num_hidden_layers"]}),
+    ],
+)
+def test_keys_that_only_other_classes_read_pass(saved, model_type, stray):
+    _, original, copy = saved(model_type)
+    edit_json(copy / "config.json", **stray)
+    assert verify_report(copy, original)["failures"] == []
+
+
+def test_a_key_that_the_class_reads_without_declaring_it_fails(saved):
+    _, original, copy = saved("gpt_neox")
+    edit_json(copy / "config.json", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    assert "rope_type is dynamic" in str(verify_report(copy, original)["failures"])

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -22,11 +23,15 @@ _HARMLESS = """
     use_mamba_kernels use_mambapy reorder_and_upcast_attn *softmax_in_fp32 max_position_embeddings n_positions n_ctx
     max_seq_len use_sliding_window max_window_layers *sliding_window_pattern cache_implementation _name_or_path
 """.split()  # noqa: SIM905
-# transformers' shared code for masks and RoPE reads these, whether or not a class declares them.
-_READ_BY_ANY_CLASS = """
-    sliding_window layer_types attention_chunk_size is_causal is_decoder add_cross_attention head_dim
-    rope_parameters rope_scaling rope_theta partial_rotary_factor original_max_position_embeddings
-""".split()  # noqa: SIM905
+_ROPE_KEYS = "rope_parameters rope_scaling rope_theta partial_rotary_factor original_max_position_embeddings"
+# transformers' shared code reads these for a class, declared or not, and a short text need not show their effect.
+# Each has the words by which a class's source is seen to use that code.
+_READ_BY_SHARED_CODE = {
+    "sliding_window": "sliding_window|create_masks_for_generate",
+    "layer_types": "layer_types|create_masks_for_generate",
+    "attention_chunk_size": "attention_chunk_size|create_chunked_causal_mask|create_masks_for_generate",
+    **dict.fromkeys(_ROPE_KEYS.split(), "ROPE_INIT_FUNCTIONS"),
+}
 # Left unset, these follow from other sizes, and the shapes of the weights show what they came to.
 _DERIVED_SIZE = re.compile(r"(head_dim|n_inner|kv_heads|key_value_heads|intermediate_size|ffn_hidden_size)$")
 _SYNONYMS = {"gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh", "swish": "silu"}
@@ -38,7 +43,7 @@ def compare_configs(model: Any, original: Any, only: Iterable[str] | None = None
     contexts = context_length(model.config), context_length(original.config)
     ours, theirs = (_settings(side.config.to_dict(), min(contexts)) for side in (model, original))
     # Those that every config has are about labels, outputs and generating.
-    common = transformers.PretrainedConfig().to_dict().keys() - _READ_BY_ANY_CLASS
+    common = transformers.PretrainedConfig().to_dict().keys() - _READ_BY_SHARED_CODE.keys()
     differences = []
     for path in sorted(ours.keys() | theirs.keys()):
         found, expected = ours.get(path), theirs.get(path)
@@ -48,9 +53,9 @@ def compare_configs(model: Any, original: Any, only: Iterable[str] | None = None
         unset_size = None in (found, expected) and _DERIVED_SIZE.search(key)
         if unset_size or any(fnmatchcase(key, pattern) for pattern in _HARMLESS):
             continue
-        # If the class reads an undeclared key after all, its layers will show it.
-        declared = _is_declared(model.config, outer)
-        differences.append(Difference(path if declared else f"the unknown key {path}", found, expected, declared))
+        # If the class reads another key after all, its layers will show it.
+        is_read = _is_read(model, outer)
+        differences.append(Difference(path if is_read else f"the unknown key {path}", found, expected, is_read))
     if only is None and contexts[0] != contexts[1]:
         differences.append(Difference("context length", *contexts, fails=False))
     return differences
@@ -93,6 +98,11 @@ def _equal(a: Any, b: Any) -> bool:
     return bool(a == b) or (a is None and b is False) or (a is False and b is None)
 
 
-def _is_declared(config: Any, key: str) -> bool:
+def _is_read(model: Any, key: str) -> bool:
     """A config keeps whatever keys its file has, such as another tool's notes, and not only those of its class."""
-    return key in _READ_BY_ANY_CLASS or key in inspect.signature(type(config)).parameters
+    if key in inspect.signature(type(model.config)).parameters:
+        return True
+    if key not in _READ_BY_SHARED_CODE:
+        return False
+    files = {inspect.getfile(type(module)) for module in model.modules()}
+    return any(re.search(_READ_BY_SHARED_CODE[key], Path(file).read_text("utf-8")) for file in files)
