@@ -281,3 +281,23 @@ def test_a_folder_that_servers_would_run_as_another_class_fails(original, foreig
     edit_json(folder / "config.json", architectures=["LlamaForCausalLM"])
     assert "LlamaForCausalLM" in verify(folder, original("granite"), tokens=8).failures[0]
     assert verify(folder, folder, tokens=8).passed
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_config_whose_dtype_is_not_that_of_the_tensors_fails(original, foreign, dtype):
+    folder = foreign("llama")
+    edit_json(folder / "config.json", dtype=dtype)
+    (failure,) = verify(folder, original("llama"), tokens=8).failures
+    assert f"calls for {dtype}, but the files have bfloat16 in transformer.vocab_embedding.weight" in failure
+    assert verify(original("llama"), folder, tokens=8).passed  # an original is only a source of values
+
+
+@pytest.mark.parametrize(
+    ("tensor", "dtype"),
+    [("post_layernorm.weight", "float32"), ("mlp.proj.weight", "float32"), ("mlp.router.weight", "bfloat16")],
+)
+def test_one_ranks_tensor_of_another_dtype_fails(original, foreign, tensor, dtype):
+    folder = foreign("mixtral", tp=2)
+    edit_tensor(folder, LAYER + tensor, lambda values: values.to(getattr(torch, dtype)), "rank1.*")
+    (failure,) = verify(folder, original("mixtral"), tokens=8).failures
+    assert f"the files have {dtype} in {LAYER}{tensor}." in failure

@@ -15,6 +15,7 @@ from trtllm_export.runtime.opening import OpenModel, ReferenceBackend
 from trtllm_export.runtime.reference.stack import ReferenceStack
 from trtllm_export.runtime.text.codec import Codec
 from trtllm_export.sources.tokenizers import Tokenizer
+from trtllm_export.verification.dtypes import wrong_dtypes
 from trtllm_export.verification.hf_settings import misnamed_class
 from trtllm_export.verification.layers import StackComparison, Streams
 from trtllm_export.verification.pairing import AnyStack, compare_described, describe, pair_stacks, pair_unloaded
@@ -138,7 +139,10 @@ class Verifier:
         on_layer = _counter(progress, 2 * sum(stack.sizes.layers for stack in stacks.values()))
         proof = WeightProof(history, result)
         for name, pairing in pairings.items():
-            proof.add(*pairing.weights(), _prefix(name), has_head=stacks[name] is last, spec=pairing.spec)
+            stack, (weights, expected) = stacks[name], pairing.weights()
+            if isinstance(stack, ReferenceStack) and not model.source:
+                result.failures += wrong_dtypes(weights, stack.graph.dtype, _prefix(name))
+            proof.add(weights, expected, _prefix(name), has_head=stack is last, spec=pairing.spec)
         proof.add(*pair_unloaded(last, self.last, result), _prefix(names[-1]), has_head=True)
         loans = proof.run(on_layer)
 
