@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.base.errors import ExportError, needs_extra
@@ -17,6 +17,7 @@ from trtllm_export.runtime.engines.folder import is_engine, read_record
 from trtllm_export.runtime.errors import Unloadable
 from trtllm_export.runtime.text.prompts import read_texts, shipped_texts
 from trtllm_export.sources.export_folder import checkpoint_in
+from trtllm_export.sources.locate import canonical_name
 from trtllm_export.sources.quantized import WronglyQuantized
 from trtllm_export.storage.pickles import paused_collection
 from trtllm_export.storage.versions import Versions
@@ -24,6 +25,9 @@ from trtllm_export.verification.results import Verification as Verification
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from trtllm_export.runtime.interface import Sizes
+    from trtllm_export.runtime.text.codec import Codec
 
 MOST_TOKENS = 1 << 16
 
@@ -97,7 +101,8 @@ def _compare(
     model, against, where = result.model, result.original, find_device(device)
     manifest = _manifest_of(model)
     recorded = manifest.options if manifest else {}
-    if text is not None and recorded.get("calibration") == os.path.abspath(text):
+    runs_calibration_text = text is not None and recorded.get("calibration") == canonical_name(text)
+    if runs_calibration_text:
         result.notes.append(
             "The text is the one that the model was calibrated on, so the loss looks smaller than it is."
         )
@@ -112,13 +117,30 @@ def _compare(
             return
         exported = read_manifest(against)
         opened = open_model(model, ours, "float32", preferred_format(facing=against))
+        is_export = is_source_of(against, manifest)
+        # A file that export.json names may have changed since, so it is taken on the user's word only.
+        knows_text = is_export and (runs_calibration_text or "calibration" not in recorded)
         history = History(
             merged=any(side.get("lora") for side in (recorded, exported.options if exported else {}))
             or any(side.source and side.source.merged for side in (opened, original)),
-            model_is_export=is_source_of(against, manifest),
+            model_is_export=is_export,
             original_is_export=exported is not None,
+            method=_method(recorded) if manifest else None,
+            calibration=partial(_calibration_rows, recorded.get("calibration"))
+            if knows_text and recorded.get("quantize") == "nvfp4"
+            else None,
         )
         verifier.check_model(opened, history, progress)
+
+
+def _method(recorded: dict[str, Any]) -> str:
+    return str(recorded.get("method") or ("gptq" if recorded.get("quantize") in ("nvfp4", "int4") else "round"))
+
+
+def _calibration_rows(path: PathArg | None, codec: Codec, sizes: Sizes) -> list[list[int]]:
+    from trtllm_export.calibration.text import calibration_texts, token_rows
+
+    return token_rows(codec, calibration_texts(path), sizes.vocab, sizes.context)
 
 
 def _manifest_of(model: PathArg) -> Manifest | None:

@@ -56,7 +56,7 @@ def is_rounding_of(rounded: Values, exact: Values, leeway: Leeway) -> Tensor:
     dtype, wanted = rounded.stored.dtype, exact.real()
     if leeway.merged:
         noise = _MERGE_NOISE * wanted.abs().amax(-1, keepdim=True)
-        return (rounded.real() - wanted.to(dtype)).abs() <= _step(wanted, dtype) + noise
+        return (rounded.real() - wanted.to(dtype)).abs() <= step_at(wanted, dtype) + noise
     if leeway.norm_dtypes and was_shifted(rounded, exact):
         return best_fit(_shifted_routes(rounded, exact, leeway.norm_dtypes))
     return rounded.stored == wanted.to(dtype)
@@ -86,7 +86,7 @@ def was_shifted(*sides: Values) -> bool:
     return any(side.offset or side.tensor.computed for side in sides)
 
 
-def _step(values: Tensor, dtype: torch.dtype) -> Tensor:
+def step_at(values: Tensor, dtype: torch.dtype) -> Tensor:
     """One unit in the last place."""
     power = power_below(values.float())
     return power.clamp_min_(torch.finfo(dtype).smallest_normal).mul_(torch.finfo(dtype).eps)
@@ -98,7 +98,7 @@ def _within_fp8_step(a: Values, b: Values) -> Tensor:
     allowed = torch.maximum(values[0].abs(), values[1].abs()).mul_(_FP8_NOISE)
     for side, own, other in ((a, *values), (b, *values[::-1])):
         if (scale := side.tensor.scale) is not None:
-            allowed += _step(other / scale, FP8).mul_(scale / 2)
+            allowed += step_at(other / scale, FP8).mul_(scale / 2)
             saturated = own.abs() >= FP8_MAX * scale * (1 - _FLOAT32_EPS)
             allowed[saturated] = FP8_MAX * (FP8_SLACK - 1) * scale * (1 + _FP8_NOISE)
     return (values[0] - values[1]).abs() <= allowed

@@ -52,9 +52,11 @@ class LossyComparison(WeightComparison):
     head_size: int = 1
     rows_like: LossyComparison | None = None  # whose factors its rows have: itself, or for a bias its weight
     errors: dict[Piece, Errors] = field(default_factory=dict)
+    exceptions: dict[Piece, str] = field(default_factory=dict)  # finer faults, which later checks find
 
     @cached_property
-    def _column_factors(self) -> Tensor:
+    def column_factors(self) -> Tensor:
+        """NaN where the feeder's row is zero. Any factor fits that, so nothing can be said of the column."""
         factors = torch.ones(self.model.width)
         if self.feeder:
             rows = self.feeder.row_factors
@@ -63,23 +65,26 @@ class LossyComparison(WeightComparison):
 
     @cached_property
     def row_factors(self) -> Tensor:
-        """Those that fit best."""
+        """Those that fit best, and NaN for a row that is zero in the original."""
         sums = torch.zeros(2, self.height)
         for piece in self.model.pieces:
-            for rows, found, expected in self._blocks(piece):
+            for rows, found, expected in self.blocks(piece):
                 sums[:, rows] += torch.stack([(found * expected).sum(1), expected.square().sum(1)])
         factors = sums[0] / sums[1]
-        return factors.where(factors.isfinite() & (factors > 0), 1.0)[:, None]
+        return factors.where(factors.isfinite() & (factors > 0), 1.0).where(sums[1] > 0, torch.nan)[:, None]
 
-    def _blocks(self, piece: Piece) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def blocks(self, piece: Piece, with_factors: bool = True) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """The model's values and the original's, with the columns scaled as they were when they were rounded."""
         held, columns = overlap(piece.weight_rows, range(self.height)), as_slice(piece.weight_columns)
         pre_scales = piece.tensor.quantized.pre_scales if piece.tensor.quantized else None
         divisors = 1.0 if pre_scales is None else torch.from_numpy(pre_scales)
+        factors = self.column_factors if with_factors else torch.ones(self.model.width)
+        unknown = factors[columns].isnan()
         for rows in [held] if self.is_transposed else row_blocks(held, self.model.width):
             found = read_piece(piece, rows).float() + self.model.offset
-            expected = (assemble(self.original, rows) + self.original.offset) * self._column_factors
-            yield as_slice(rows), found / divisors, expected[:, columns] / divisors
+            expected = (assemble(self.original, rows) + self.original.offset) * factors
+            found, expected = ((it / divisors).masked_fill_(unknown, 0) for it in (found, expected[:, columns]))
+            yield as_slice(rows), found, expected
 
     def run(self) -> None:
         self.identical = False
@@ -89,9 +94,12 @@ class LossyComparison(WeightComparison):
 
     def _measure(self, piece: Piece) -> Errors:
         by_row, by_column = [], torch.zeros(3, len(piece.weight_columns))
-        for place, found, expected in self._blocks(piece):
+        for place, found, expected in self.blocks(piece):
             if self.rows_like:
-                expected = expected * self.rows_like.row_factors[place]
+                factors = self.rows_like.row_factors[place]
+                # A zero row must stay zero, but its bias may have been given any factor.
+                expected = expected * factors.nan_to_num(1.0)
+                expected = found.where(factors.isnan() & (expected != 0), expected)
             error = found - expected
             products = torch.stack([expected * expected, error * error, error * expected])
             by_row.append(products.sum(2))
@@ -120,18 +128,20 @@ class LossyComparison(WeightComparison):
             return super().faults(layer, accept_finer)
         faults = []
         for piece, errors in self.errors.items():
-            beyond = [not found <= limit for found, limit in zip(errors, _LIMITS[self.bits], strict=True)]
-            if not any(beyond):
-                continue
-            first = 1 if errors.scale < 0.9 * errors.overall and beyond[1] else beyond.index(True)
-            problem = _PROBLEMS[first].format(errors[first]) + ", which is more than quantising loses"
-            if self.feeder:
-                problem += f", unless {self.feeder.model.pieces[0].tensor.name}, which feeds it, is wrong"
-            tensor = piece.tensor
-            faults.append(
-                WeightFault(layer, self.model.part, tensor.name, tensor.rank, self.key.expert, problem, errors.overall)
-            )
+            if problem := self._excess(errors) or self.exceptions.get(piece):
+                name, rank = piece.tensor.name, piece.tensor.rank
+                faults.append(WeightFault(layer, self.model.part, name, rank, self.key.expert, problem, errors.overall))
         return faults
+
+    def _excess(self, errors: Errors) -> str | None:
+        beyond = [not found <= limit for found, limit in zip(errors, _LIMITS[self.bits], strict=True)]
+        if not any(beyond):
+            return None
+        first = 1 if errors.scale < 0.9 * errors.overall and beyond[1] else beyond.index(True)
+        problem = _PROBLEMS[first].format(errors[first]) + ", which is more than quantising loses"
+        if self.feeder:
+            problem += f", unless {self.feeder.model.pieces[0].tensor.name}, which feeds it, is wrong"
+        return problem
 
 
 def _largest_share(errors: Tensor, sizes: Tensor) -> Tensor:

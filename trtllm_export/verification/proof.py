@@ -5,7 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trtllm_export.model.spec import ModelSpec
+from trtllm_export.runtime.interface import Sizes
+from trtllm_export.runtime.text.codec import Codec
 from trtllm_export.runtime.weights import WeightsByKey
+from trtllm_export.verification.blocks import find_exceptions
 from trtllm_export.verification.lossy import LossyComparison, allow_for_loss, as_lossy
 from trtllm_export.verification.pieces import Loan
 from trtllm_export.verification.results import PartError, Verification
@@ -21,6 +24,8 @@ class History:
     merged: bool  # with a LoRA adapter
     model_is_export: bool  # of this very original
     original_is_export: bool  # of anything
+    method: str | None = None  # of quantising, if the model has an export.json
+    calibration: Callable[[Codec, Sizes], list[list[int]]] | None = None  # gives the tokens that its input scales saw
 
 
 class WeightProof:
@@ -40,40 +45,49 @@ class WeightProof:
                 name = "embedding" if comparison.model.before_layers else "head" if has_head else "output"
             self._by_layer[prefix + name].append(comparison)
 
-    def run(self, on_layer: Callable[[], None]) -> dict[str, Loan]:
-        """Returns, by layer, the original's values for the weights that are right but not the very same."""
-        every = [comparison for comparisons in self._by_layer.values() for comparison in comparisons]
+    @property
+    def _every(self) -> list[WeightComparison]:
+        return [comparison for layer in self._by_layer.values() for comparison in layer]
+
+    @property
+    def lossy(self) -> list[LossyComparison]:
+        return [comparison for comparison in self._every if isinstance(comparison, LossyComparison)]
+
+    def compare(self, on_layer: Callable[[], None]) -> None:
         last_of_layer = {id(layer[-1]) for layer in self._by_layer.values() if layer[-1].key.layer is not None}
-        for done in run_comparisons(every):
+        for done in run_comparisons(self._every):
             if id(done) in last_of_layer:
                 on_layer()
-        every = self._allow_for_compensation(every)
+        self._allow_for_compensation()
+        find_exceptions(self.lossy, self.history.method, self.history.model_is_export)
+
+    def judge(self) -> dict[str, Loan]:
+        """Returns, by layer, the original's values for the weights that are right but not the very same."""
+        every = self._every
         # The model may be the finer of the two, but one digit too many in a few places is a fault.
         is_finer = self.history.original_is_export or any(comparison.looks_finer for comparison in every)
         accept_finer = is_finer and not self.history.model_is_export
         loans = {
-            name: Loan((it.model, it.original) for it in self._judge(name, layer, accept_finer))
+            name: Loan((it.model, it.original) for it in self._judge_layer(name, layer, accept_finer))
             for name, layer in self._by_layer.items()
         }
         self._summarise(every, accept_finer)
         return loans
 
-    def _allow_for_compensation(self, every: list[WeightComparison]) -> list[WeightComparison]:
+    def _allow_for_compensation(self) -> None:
         """If most FP8 matrices have many values that are not the nearest, a method such as GPTQ has chosen them."""
-        fp8 = [comparison for comparison in every if comparison.is_fp8]
+        fp8 = [comparison for comparison in self._every if comparison.is_fp8]
         judged = [comparison for comparison in fp8 if comparison.key.expert is None] or fp8  # a text may miss experts
-        if sum(comparison.wrong_share > _MOVED_SHARE for comparison in judged) <= len(judged) / 2:
-            return every
+        looks_moved = sum(comparison.wrong_share > _MOVED_SHARE for comparison in judged) > len(judged) / 2
+        if not (self.history.method == "gptq" if self.history.method else looks_moved):
+            return
         for layer in self._by_layer.values():
-            layer[:] = [
-                as_lossy(comparison) if comparison.is_fp8 and comparison.wrong_share else comparison
-                for comparison in layer
-            ]
-        every = [comparison for layer in self._by_layer.values() for comparison in layer]
-        list(run_comparisons([comparison for comparison in every if comparison.is_fp8]))
-        return every
+            layer[:] = [as_lossy(it) if it.is_fp8 and it.wrong_share else it for it in layer]
+        list(run_comparisons([comparison for comparison in self.lossy if comparison.is_fp8]))
 
-    def _judge(self, layer: str, comparisons: list[WeightComparison], accept_finer: bool) -> list[WeightComparison]:
+    def _judge_layer(
+        self, layer: str, comparisons: list[WeightComparison], accept_finer: bool
+    ) -> list[WeightComparison]:
         """Returns those that need the original's values to compute just what it does."""
         rounded = []
         for comparison in comparisons:
@@ -95,7 +109,7 @@ class WeightProof:
             verdict = f"{len(wrong):,} tensors are wrong" if len(wrong) > 1 else "1 tensor is wrong"
         elif all(comparison.identical for comparison in every):
             verdict = "all identical"
-        elif any(isinstance(comparison, LossyComparison) for comparison in every):
+        elif self.lossy:
             verdict = "all within what quantising loses"
         elif accept_finer and any(comparison.finer for comparison in every):
             verdict = "all round to the original's"

@@ -15,6 +15,7 @@ from trtllm_export.runtime.opening import OpenModel, ReferenceBackend
 from trtllm_export.runtime.reference.stack import ReferenceStack
 from trtllm_export.runtime.text.codec import Codec
 from trtllm_export.sources.tokenizers import Tokenizer
+from trtllm_export.verification.calibrated_scales import check_input_scales
 from trtllm_export.verification.dtypes import wrong_dtypes
 from trtllm_export.verification.hf_settings import misnamed_class
 from trtllm_export.verification.layers import StackComparison, Streams
@@ -144,7 +145,10 @@ class Verifier:
                 result.failures += wrong_dtypes(weights, stack.graph.dtype, _prefix(name))
             proof.add(weights, expected, _prefix(name), has_head=stack is last, spec=pairing.spec)
         proof.add(*pair_unloaded(last, self.last, result), _prefix(names[-1]), has_head=True)
-        loans = proof.run(on_layer)
+        proof.compare(on_layer)
+        if rows := self._calibration_rows(history):
+            check_input_scales(proof.lossy, self.last, rows)
+        loans = proof.judge()
 
         sample = self.sample(last.sizes.vocab, min(stack.sizes.context for stack in stacks.values()))
         memory: Streams | None = None
@@ -154,6 +158,17 @@ class Verifier:
             memory = comparison.finish(comparison.run(ids, memory, on_layer), targets)
         proof.mark_layers()
         self.check_vocabulary(last.sizes.vocab, model.tokenizer, comparison.extra_tokens_win)
+
+    def _calibration_rows(self, history: History) -> list[list[int]]:
+        """The tokens from which the model's input scales came, if the original can be made to give the same again."""
+        tokenizer, original = self.original.tokenizer, self.last
+        if not history.calibration or not tokenizer or not self.codec:
+            return []
+        is_split = isinstance(original, ReferenceStack) and original.graph.tp > 1  # no rank sees a whole input
+        tells_date = "strftime_now" in tokenizer.chat_templates.get("default", "")
+        # `round` may have run in bfloat16, in which a token can go to another expert.
+        may_reroute = history.method == "round" and describe(original).facts["experts"]
+        return [] if is_split or tells_date or may_reroute else history.calibration(self.codec, original.sizes)
 
     def conclude(self) -> None:
         result = self.result

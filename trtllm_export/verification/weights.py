@@ -1,7 +1,7 @@
 """Every element of every weight, on every rank, against the original's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -195,7 +195,7 @@ def pair_weights(
     return comparisons
 
 
-def run_comparisons(comparisons: list[WeightComparison]) -> Iterator[WeightComparison]:
+def run_comparisons(comparisons: Sequence[WeightComparison]) -> Iterator[WeightComparison]:
     """Yields each once it has run, in their order."""
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS))
     try:
