@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.standins import Machine
+from tests.engine.standins import H100, Machine
 from tests.runtime.models import edit_json, edit_tensor
 from tests.support import SAMPLES
 from trtllm_export import ExportError, build, convert, generate, verify
@@ -48,3 +48,14 @@ def test_a_t5_engine_is_judged_by_its_choices(tmp_path):
     convert(source, tmp_path / "checkpoint", dtype="float32")
     result = verify(build(tmp_path / "checkpoint", tmp_path / "engine").path, source, tokens=32)
     assert result.failures == [] and result.greedy.top1_agreement == 1
+
+
+@pytest.mark.parametrize(("mode", "capability"), [("int4", "9.0"), ("nvfp4", "10.0")])
+def test_a_4_bit_engine_gets_a_verdict(machine, original, foreign, tmp_path, mode, capability):
+    machine.set(gpus=[H100 | {"compute_cap": capability}])
+    checkpoint = foreign("wide", quantize=mode)
+    right = verify(build(checkpoint, tmp_path / "right", flags=LOGITS).path, original("wide"), tokens=32, max_kl=9)
+    assert right.failures == []
+    edit_tensor(checkpoint, "lm_head.weight", lambda head: head.flip(0))
+    wrong = verify(build(checkpoint, tmp_path / "wrong", flags=LOGITS).path, original("wide"), tokens=32, max_kl=9)
+    assert wrong.failures[0].startswith("the engine's logits")

@@ -301,3 +301,15 @@ def test_one_ranks_tensor_of_another_dtype_fails(original, foreign, tensor, dtyp
     edit_tensor(folder, LAYER + tensor, lambda values: values.to(getattr(torch, dtype)), "rank1.*")
     (failure,) = verify(folder, original("mixtral"), tokens=8).failures
     assert f"the files have {dtype} in {LAYER}{tensor}." in failure
+
+
+def test_the_wrong_class_fails_in_an_export_of_an_export_too(exported, tmp_path):
+    source = exported("granite", format="hf")
+    folder = convert(source, tmp_path / "out", format="hf").out
+    edit_json(folder / "config.json", architectures=["LlamaForCausalLM"])
+    edit_json(folder / "export.json", files={})
+    assert "LlamaForCausalLM" in verify(folder, source, tokens=8).failures[0]
+
+
+def test_tokens_that_do_not_fill_whole_contexts_are_all_run(original, exported):
+    assert verify(exported("llama"), original("llama"), tokens=300).logits.positions == 300  # the context is 160

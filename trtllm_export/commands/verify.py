@@ -71,7 +71,7 @@ def verify(
             result.failures.append(" ".join((f"{error.summary}.", *error.details)).removesuffix("."))
         damage = checksums.result()
     checked = sum(len(manifest.files) for _, manifest in manifests)
-    good = f"{checked} files match export.json" if checked else "not checked: there is no export.json"
+    good = f"{checked} files match export.json" if manifests else "not checked: there is no export.json"
     result.checks["checksums"] = "do not match export.json" if damage else good
     result.failures += damage
     return result

@@ -23,19 +23,18 @@ from trtllm_export.verification.verifier import Verifier
 
 # An engine rounds every activation of every layer, and the errors add up. Unrelated logits are 1.4 apart.
 _ROUNDINGS = 32
-_QUANTISED = {"FP8": 0.5, "W8A16": 0.5, "W4A16": 1.0}
+_EIGHT_BITS, _FOUR_BITS = 0.5, 1.0
 _PROMPTS = 4
 
 
 def _tolerance(graph: Graph) -> float:
     if str(graph.quantization):
-        return _QUANTISED[graph.quantization.quant_algo or "FP8"]
+        return _EIGHT_BITS if graph.quantization.quant_algo in (None, "FP8", "W8A16") else _FOUR_BITS
     return _ROUNDINGS * roundoff(torch.bfloat16 if graph.dtype == "bfloat16" else torch.float16)  # TF32 is as coarse
 
 
 def _graphs(engine: Engine) -> dict[str, Graph]:
-    windows = engine.record.max_attention_window if engine.record else engine.model.windows
-    graph = read_graph(engine.config | {"max_attention_window": windows}, engine.path)
+    graph = read_graph(engine.config | {"max_attention_window": engine.stated_windows}, engine.path)
     if not engine.encoder_limits:
         return {"": graph}
     file = File.at(engine.path / "encoder" / "config.json")

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from trtllm_export.base.errors import listing
 from trtllm_export.runtime.text.codec import Codec
@@ -69,7 +70,7 @@ def _compare_ids(
             continue
         ours, theirs = model.encode_as_stored(text, special_tokens), original.encode_as_stored(text, special_tokens)
         if not any(ids in (expected, theirs) for ids in (found, ours) if ids is not None):
-            at = next((i for i, pair in enumerate(zip(found, expected, strict=False)) if pair[0] != pair[1]), 0)
+            at = next(i for i, pair in enumerate(zip_longest(found, expected)) if pair[0] != pair[1])
             return (
                 f"the tokenizers encode {text[:60]!r}{how} differently: from token {at} on, the model's gives "
                 f"{found[at : at + 6]} and the original's {expected[at : at + 6]}"
@@ -96,13 +97,14 @@ class Sample:
 
 def sample_tokens(codec: Codec | None, texts: list[str], count: int, vocab: int, context: int) -> Sample:
     """Up to `count` tokens of the texts; random ones if there is no tokenizer, or the models lack its tokens."""
-    length, text = min(count, context, SEQUENCE), "\n\n".join(texts)[: 32 * count]
+    most_rows = -(-count // min(context, SEQUENCE))
+    length, text = count // most_rows, "\n\n".join(texts)[: 32 * count]
     ids = [token for token in codec.encode(text, special_tokens=False) if token < vocab] if codec else []
     if codec is None or not ids:
         generator = random.Random(0)
-        return Sample([generator.choices(range(vocab), k=length) for _ in range(count // length)], is_text=False)
+        return Sample([generator.choices(range(vocab), k=length) for _ in range(most_rows)], is_text=False)
     opening = codec.opening(vocab)[: length - 1]
-    room, most_rows = length - len(opening), count // length
+    room = length - len(opening)
     rows = min(-(-len(ids) // room), most_rows)
     width = min(len(ids) // rows, room)
     starts = range(0, rows * width, width)

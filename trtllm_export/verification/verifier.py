@@ -19,7 +19,14 @@ from trtllm_export.verification.calibrated_scales import check_input_scales
 from trtllm_export.verification.dtypes import wrong_dtypes
 from trtllm_export.verification.hf_settings import misnamed_class
 from trtllm_export.verification.layers import StackComparison, Streams
-from trtllm_export.verification.pairing import AnyStack, compare_described, describe, pair_stacks, pair_unloaded
+from trtllm_export.verification.pairing import (
+    AnyStack,
+    Pairing,
+    compare_described,
+    describe,
+    pair_stacks,
+    pair_unloaded,
+)
 from trtllm_export.verification.proof import History, WeightProof
 from trtllm_export.verification.results import Difference, Verification
 from trtllm_export.verification.settings import comparable
@@ -91,12 +98,12 @@ class Verifier:
         """Rows that no token names are padding, which may be dropped, or kept as long as it is never chosen."""
         expected = self.last.sizes.vocab
         if vocab < expected:
-            only_padding_is_unknown = self.original.is_nemo or self.original.tokenizer
-            fails = not only_padding_is_unknown or bool(self.codec and vocab < self.codec.tokenizer.size)
+            may_have_padding = self.original.is_nemo or self.original.tokenizer  # else every row counts as a token
+            fails = not may_have_padding or bool(self.codec and vocab < self.codec.tokenizer.size)
         else:
             fails = extra_tokens_win and tokenizer is not None and vocab > tokenizer.size
+        difference = Difference("vocabulary size", vocab, expected, fails)
         if vocab != expected:
-            difference = Difference("vocabulary size", vocab, expected, fails)
             self.result.settings.append(difference)
         if fails:
             consequence = ", and the extra rows get chosen" if extra_tokens_win else ""
@@ -129,7 +136,8 @@ class Verifier:
         pairings = {name: pair_stacks(stacks[name], self.stacks[name], _prefix(name)) for name in names}
         for pairing in pairings.values():
             self._add_settings(pairing.settings)
-        if isinstance(last, HfStack) and not history.original_is_export:  # else the model is the source
+        may_be_source = history.original_is_export and not history.model_is_export  # and then it is not at fault
+        if isinstance(last, HfStack) and not may_be_source:
             theirs = self.last.model.module if isinstance(self.last, HfStack) else None
             self._add_settings(misnamed_class(last.model.module, theirs))
         self.check_tokenizer(model.tokenizer)
@@ -138,16 +146,7 @@ class Verifier:
 
         # Each layer is counted twice: when its weights have been compared, and when it has run.
         on_layer = _counter(progress, 2 * sum(stack.sizes.layers for stack in stacks.values()))
-        proof = WeightProof(history, result)
-        for name, pairing in pairings.items():
-            stack, (weights, expected) = stacks[name], pairing.weights()
-            if isinstance(stack, ReferenceStack) and not model.source:
-                result.failures += wrong_dtypes(weights, stack.graph.dtype, _prefix(name))
-            proof.add(weights, expected, _prefix(name), has_head=stack is last, spec=pairing.spec)
-        proof.add(*pair_unloaded(last, self.last, result), _prefix(names[-1]), has_head=True)
-        proof.compare(on_layer)
-        if rows := self._calibration_rows(history):
-            check_input_scales(proof.lossy, self.last, rows)
+        proof = self._compare_weights(model, stacks, pairings, history, on_layer)
         loans = proof.judge()
 
         sample = self.sample(last.sizes.vocab, min(stack.sizes.context for stack in stacks.values()))
@@ -158,6 +157,26 @@ class Verifier:
             memory = comparison.finish(comparison.run(ids, memory, on_layer), targets)
         proof.mark_layers()
         self.check_vocabulary(last.sizes.vocab, model.tokenizer, comparison.extra_tokens_win)
+
+    def _compare_weights(
+        self,
+        model: OpenModel,
+        stacks: dict[str, AnyStack],
+        pairings: dict[str, Pairing],
+        history: History,
+        on_layer: Callable[[], None],
+    ) -> WeightProof:
+        proof, last = WeightProof(history, self.result), list(stacks)[-1]
+        for name, pairing in pairings.items():
+            stack, (weights, expected) = stacks[name], pairing.weights()
+            if isinstance(stack, ReferenceStack) and not model.source:
+                self.result.failures += wrong_dtypes(weights, stack.graph.dtype, _prefix(name))
+            proof.add(weights, expected, _prefix(name), has_head=name == last, spec=pairing.spec)
+        proof.add(*pair_unloaded(stacks[last], self.last, self.result), _prefix(last), has_head=True)
+        proof.compare(on_layer)
+        if rows := self._calibration_rows(history):
+            check_input_scales(proof.lossy, self.last, rows)
+        return proof
 
     def _calibration_rows(self, history: History) -> list[list[int]]:
         """The tokens from which the model's input scales came, if the original can be made to give the same again."""

@@ -66,10 +66,13 @@ class Engine:
         return len(self.limits.lora_config.get("lora_dir") or ())
 
     @property
+    def stated_windows(self) -> list[int] | None:
+        return self.record.max_attention_window if self.record else self.model.windows
+
+    @property
     def windows(self) -> list[int] | None:
         """What the runtime must be told: the engine itself knows of no window."""
-        windows = self.record.max_attention_window if self.record else self.model.windows
-        longest = self.limits.max_seq_len
+        windows, longest = self.stated_windows, self.limits.max_seq_len
         return [min(window, longest) for window in windows] if windows and min(windows) < longest else None
 
     def check_version(self, installed: str) -> None:
