@@ -123,6 +123,7 @@ def test_a_stray_chunk_size_fails_neither_a_llama_nor_its_export(original, tmp_p
     ("model_type", "stray"),
     [
         ("gpt_neox", {"sliding_window": 4, "attention_chunk_size": 4, "is_causal": True}),
+        ("gpt_neox", {"original_max_position_embeddings": 20}),
         ("bloom", {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 20}),
         ("opt", {"layer_types": ["full_attention"] * SIZES["num_hidden_layers"]}),
     ],
@@ -135,5 +136,10 @@ def test_keys_that_only_other_classes_read_pass(saved, model_type, stray):
 
 def test_a_key_that_the_class_reads_without_declaring_it_fails(saved):
     _, original, copy = saved("gpt_neox")
-    edit_json(copy / "config.json", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
-    assert "rope_type is dynamic" in str(verify_report(copy, original)["failures"])
+    for folder in (original, copy):
+        edit_json(folder / "config.json", rope_scaling={"rope_type": "yarn", "factor": 2.0})
+    edit_json(copy / "config.json", original_max_position_embeddings=20)
+    assert (
+        "original_max_position_embeddings is 20 in the model and none in the original"
+        in (verify_report(copy, original)["failures"])
+    )

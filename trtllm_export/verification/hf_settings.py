@@ -87,6 +87,8 @@ def _settings(section: dict[str, Any], context: int, prefix: str = "") -> dict[s
             settings |= _settings(value, context, f"{prefix}{key}.")
         elif value is not None and value != _PLAIN.get(key):
             settings[f"{prefix}{key}"] = _SYNONYMS.get(value, value) if isinstance(value, str) else value
+    if not any(path.endswith("rope_type") for path in settings):  # only scaling reads it
+        settings.pop(f"{prefix}original_max_position_embeddings", None)
     return settings
 
 
