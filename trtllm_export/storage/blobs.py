@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, ClassVar, NamedTuple
@@ -70,6 +70,10 @@ class Handle(ABC):
     @abstractmethod
     def read_header(self, offset: int, size: int) -> bytes:
         """A `read` for hopping from one header of an archive to the next."""
+
+    def read_scattered(self, offset: int, buffers: Sequence[bytearray | memoryview]) -> int:
+        """How many bytes one step put into the buffers, each in turn. It may be none."""
+        return 0
 
     @abstractmethod
     def close(self) -> None: ...
@@ -140,6 +144,12 @@ class _Descriptor(Handle):
 
     def read_header(self, offset: int, size: int) -> bytes:
         return self.read(offset, size)
+
+    def read_scattered(self, offset: int, buffers: Sequence[bytearray | memoryview]) -> int:
+        try:
+            return os.preadv(self.number, buffers, offset)
+        except OSError as error:
+            raise named(error, self.blob.origin) from None
 
     def close(self) -> None:
         """One look after all the reads is enough, since a write marks the file before it alters a byte."""

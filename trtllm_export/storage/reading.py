@@ -14,6 +14,7 @@ from trtllm_export.storage.blobs import Handle
 from trtllm_export.storage.checksums import verify_storage
 from trtllm_export.storage.files import File
 from trtllm_export.storage.tensors import Storage, StoredTensor, Tile
+from trtllm_export.storage.torch_dist import ChunkZip
 
 Array = NDArray[Any]
 AnyReader = TypeVar("AnyReader", bound="Reader")
@@ -36,6 +37,9 @@ class Reader:
 
     def read_tile(self, tile: Tile, first_row: int, out: Array) -> tuple[Storage, int | None]:
         """Fill the contiguous `out`. Also gives where in their storage the bytes begin, if they lie in one run."""
+        source = tile.chunk.source
+        if isinstance(source, ChunkZip) and (whole := source.read_whole(self._handle(source.file), out.data.cast("B"))):
+            return whole, 0
         storage, start, (row_stride, column_stride) = locate_rows(tile, first_row)
         if storage.compute:
             storage.compute(start, (row_stride, column_stride), out)
@@ -59,11 +63,14 @@ class Reader:
         out[...] = as_strided(span, out.shape, [stride * out.itemsize for stride in strides])
 
     def _read(self, file: File, start: int, out: Array) -> None:
+        file.read_into(self._handle(file), start * out.itemsize, out.data.cast("B"))
+
+    def _handle(self, file: File) -> Handle:
         if file.blob.path not in self._handles:
             if len(self._handles) >= 64:  # zarr has a file for every chunk
                 self.__exit__()
             self._handles[file.blob.path] = file.open()
-        file.read_into(self._handles[file.blob.path], start * out.itemsize, out.data.cast("B"))
+        return self._handles[file.blob.path]
 
 
 def locate_rows(tile: Tile, first_row: int) -> tuple[Storage, int, tuple[int, int]]:

@@ -10,9 +10,10 @@ from typing import Any
 from trtllm_export.base import limits
 from trtllm_export.base.dtypes import DTYPES
 from trtllm_export.base.errors import ExportError, damaged
+from trtllm_export.storage.blobs import Handle
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
-from trtllm_export.storage.tensors import SMALL_CHUNK, Chunk, Placement, Shape, StoredTensor, Weights, as_shape
+from trtllm_export.storage.tensors import SMALL_CHUNK, Chunk, Placement, Shape, Storage, StoredTensor, Weights, as_shape, dense_strides
 from trtllm_export.storage.torch_zip import Framing, TorchFile, ends_of
 
 _LOST_INDEX = "It is a hidden file, which `cp *` and some uploads leave behind. Copy the whole folder again."
@@ -20,7 +21,7 @@ _framings: dict[tuple[int, Shape, str], Framing | None] = {}  # by length, sizes
 
 
 @dataclass(eq=False, slots=True)
-class _ChunkZip:
+class ChunkZip:
     """One chunk's zip, opened when its data is first wanted."""
 
     file: File  # labelled with the tensor's name
@@ -32,7 +33,7 @@ class _ChunkZip:
     placement: Placement | None = None
 
     @property
-    def unit(self) -> _ChunkZip:
+    def unit(self) -> ChunkZip:
         return self
 
     def framing(self) -> list[File]:
@@ -41,9 +42,21 @@ class _ChunkZip:
             return [file]
         return [] if self.placement else ends_of(file)
 
+    def read_whole(self, handle: Handle, out: memoryview) -> Storage | None:
+        """Locate it and fill `out` in one step, if it is like an earlier chunk and `out` is all of it.
+
+        Threads queue for Python after each system call, so with small chunks their number sets the pace.
+        """
+        framing = _framings.get((self.length, self.sizes, self.dtype))
+        if self.placement or not framing or framing.size != len(out) or framing.strides != dense_strides(self.sizes):
+            return None
+        if placement := framing.read(self.file, self.offset, handle, out):
+            self.placement = placement
+        return placement.storage if placement else None
+
     def locate(self) -> Placement:
         if self.placement is None and (framing := _framings.get((self.length, self.sizes, self.dtype))):
-            self.placement = framing.locate(self.file.part(self.offset, self.length))
+            self.placement = framing.locate(self.file, self.offset)
         if self.placement is None:
             file = self.file.part(self.offset, self.length)
             saved = TorchFile(file)
@@ -105,7 +118,7 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
                         if offset + size > limit:
                             raise ValueError(f"a chunk of {name} lies outside it")
                     chunks.append(
-                        Chunk(offsets, sizes, _ChunkZip(*span(places[name, offsets], name), name, sizes, dtype), zeros)
+                        Chunk(offsets, sizes, ChunkZip(*span(places[name, offsets], name), name, sizes, dtype), zeros)
                     )
                 weights.tensors[name] = StoredTensor(name, shape, dtype, chunks, folder.label)
     return weights

@@ -14,6 +14,7 @@ from isal.isal_zlib import crc32
 from trtllm_export.base import limits
 from trtllm_export.base.dtypes import DTYPES, dtype_called
 from trtllm_export.base.errors import ExportError, damaged
+from trtllm_export.storage.blobs import Handle
 from trtllm_export.storage.files import File
 from trtllm_export.storage.pickles import Inert, is_inert, load_pickle, parsing
 from trtllm_export.storage.tensors import Placement, Shape, Storage, StoredTensor, as_shape
@@ -52,16 +53,26 @@ class Framing(NamedTuple):
 
     head: bytes  # all that comes before the tensor's bytes
     size: int
-    crc_at: int  # in the last bytes of the zip
+    tail_size: int  # of all that comes after them
+    crc_at: int  # from the zip's end, so below zero
     start: int
     strides: Shape
 
-    def locate(self, file: File) -> Placement | None:
-        head, tail = _read_ends(file)
+    def locate(self, file: File, offset: int) -> Placement | None:
+        """Of the zip at `offset`, if it is one of these."""
+        return self._placement(file, offset, *_read_ends(file.part(offset, len(self.head) + self.size + self.tail_size)))
+
+    def read(self, file: File, offset: int, handle: Handle, out: memoryview) -> Placement | None:
+        """Like `locate`, but the same system call fills `out` with the whole storage."""
+        head, tail = bytearray(len(self.head)), bytearray(self.tail_size)
+        count = handle.read_scattered(file.offset + offset, (head, out, tail))
+        return self._placement(file, offset, head, tail) if count == len(head) + self.size + len(tail) else None
+
+    def _placement(self, file: File, offset: int, head: bytes | bytearray, tail: bytes | bytearray) -> Placement | None:
         if not head.startswith(self.head):
             return None
         crc = int.from_bytes(tail[self.crc_at : self.crc_at + 4], "little")
-        return Placement(Storage(file.part(len(self.head), self.size), crc), self.start, self.strides)
+        return Placement(Storage(file.part(offset + len(self.head), self.size), crc), self.start, self.strides)
 
 
 class TorchFile:
@@ -117,7 +128,8 @@ class TorchFile:
         crc_at = self._tail.rfind(spelled + data.size.to_bytes(8, "little")[:4] * 2)
         if not crc or crc_at < 0 or start > len(self._head) or self.file.size < 2 * _WINDOW:
             return None
-        return Framing(self._head[:start], data.size, crc_at, placement.start, placement.strides)
+        tail_size, crc_at = self.file.size - start - data.size, crc_at - len(self._tail)
+        return Framing(self._head[:start], data.size, tail_size, crc_at, placement.start, placement.strides)
 
     def _storage(self, key: str) -> Storage:
         if key not in self._storages:

@@ -14,7 +14,7 @@ from isal.isal_zlib import crc32
 
 from trtllm_export.base.dtypes import DTYPES, bits_of
 from trtllm_export.base.errors import ExportError
-from trtllm_export.model.views import Arithmetic, LowRank, Magnitudes, Part, View
+from trtllm_export.model.views import Arithmetic, LowRank, Magnitudes, Part, Update, View
 from trtllm_export.storage.checksums import Span, add_span, verify_storage
 from trtllm_export.storage.reading import Array, Reader
 from trtllm_export.storage.tensors import Storage, StoredTensor, overlap
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 # Each band of each part, as it is stored, with the number of its first row within the part.
 _Rendered = Iterator[tuple[Part, int, Array]]
-BAND_BYTES = 1 << 20
+BAND_BYTES = 2 << 20
+_MERGE_STEP = 1 << 18  # values, whose float32 copies must fit the cache
 _CLASHING_STRIDE = 512  # bytes
 # The smallest magnitudes that round to infinity.
 _OVERFLOW = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": 2.0**128}
@@ -57,19 +58,18 @@ class BandReader(Reader):
 
     def bands(self, tensor: StoredTensor, parts: Sequence[Part], within: range) -> Iterator[Band]:
         """Only tiles that a part needs are read, and only the rows that one needs."""
-        runs = _merged(overlap(part.rows, within) for part in parts)
+        runs = _united(overlap(part.rows, within) for part in parts)
         if isinstance(tensor, EncodedTensor):
             yield from (band for run in runs for band in _encoded_bands(self, tensor, run))
             return
-        for low_rank in {part.update.low_rank for part in parts if part.update}:  # now, while the buffers are free
-            b, a = (read_values(view) for view in (low_rank.left, low_rank.right))
-            self._factors[low_rank] = b * np.float32(low_rank.factor), a
-        for magnitudes in {part.update.magnitudes for part in parts if part.update}:
-            if magnitudes and magnitudes not in _known_scales:
-                _known_scales[magnitudes] = _row_scales(magnitudes)
+        for part in parts:
+            if part.update:
+                self._prepare(part.update)  # now, while the buffers are free
         itemsize, columns = DTYPES[tensor.dtype].size, {part.columns for part in parts}
-        # A band that is cut into columns is made taller, so that each write is still of a good size.
-        height = max(1, BAND_BYTES * min(len(columns), 4) // (tensor.matrix_shape[1] * itemsize))
+        band_bytes = BAND_BYTES * min(len(columns), 2)  # if it is cut into columns, each write is still of a good size
+        if any(part.transposed for part in parts):  # it passes through two more buffers
+            band_bytes = BAND_BYTES // 2
+        height = max(1, band_bytes // (tensor.matrix_shape[1] * itemsize))
         for strip in tensor.strips:
             tiles = [tile for tile in strip.tiles if any(overlap(tile.columns, wanted) for wanted in columns)]
             for rows in (piece for run in runs for piece in cut(overlap(run, strip.rows), height)):
@@ -83,6 +83,14 @@ class BandReader(Reader):
                         add_span(spans, start, bits.nbytes, crc := crc32(bits.data))
                     blocks.append(BandTile(tile.columns, bits, crc))
                 yield Band(rows, blocks)
+
+    def _prepare(self, update: Update) -> None:
+        low_rank, magnitudes = update.low_rank, update.magnitudes
+        if low_rank not in self._factors:
+            b, a = (read_values(view) for view in (low_rank.left, low_rank.right))
+            self._factors[low_rank] = b * np.float32(low_rank.factor), a
+        if magnitudes and magnitudes not in _known_scales:
+            _known_scales[magnitudes] = _row_scales(magnitudes)
 
     def render(self, band: Band, part: Part, rows: range, dtype: str) -> tuple[Array, int | None]:
         """The part's share of `rows`, as contiguous bits of `dtype`, with their CRC-32 if it is known."""
@@ -99,34 +107,39 @@ class BandReader(Reader):
         if len(pieces) > 1 or not bits.flags.c_contiguous:
             bits = np.concatenate(pieces, 1, out=buffer("gather", (len(rows), len(part.columns)), source))
         if part.update:
-            bits, source = self._merge(bits, part, rows), "float32"
+            return self._merged(bits, part, rows, dtype), None
         if not isinstance(part.tensor, EncodedTensor):  # whose values were checked as they were read
             self._check(largest_magnitude(bits, source), part, dtype)
         if is_copy(source, dtype, arithmetic):
-            is_whole_block = len(blocks) == 1 and bits.shape == blocks[0].bits.shape and not part.update
-            return bits, blocks[0].crc if is_whole_block else None
+            return bits, blocks[0].crc if len(blocks) == 1 and bits.shape == blocks[0].bits.shape else None
         out = buffer("cast", bits.shape, dtype)
         convert_bits(bits, source, dtype, arithmetic, out)
         return out, None
 
-    def _merge(self, bits: Array, part: Part, rows: range) -> Array:
+    def _merged(self, bits: Array, part: Part, rows: range, dtype: str) -> Array:
+        out = buffer("cast", bits.shape, dtype)
+        for step in cut(range(len(rows)), max(1, _MERGE_STEP // bits.shape[1])):
+            here = slice(step.start, step.stop)
+            sums = self._with_update(bits[here], part, rows[here])
+            self._check(largest_magnitude(sums, "float32"), part, dtype)
+            convert_bits(sums, "float32", dtype, part.arithmetic, out[here])
+        return out
+
+    def _with_update(self, bits: Array, part: Part, rows: range) -> Array:
+        """As the bits of float32."""
         assert part.update is not None
         low_rank, top, left, magnitudes, by_column = part.update
         b, a = self._factors[low_rank]
+        own_rows = slice(rows.start - top, rows.stop - top)
+        own_columns = slice(part.columns.start - left, part.columns.stop - left)
         merged = buffer("merged", bits.shape, "float32")
         convert_bits(bits, part.tensor.dtype, "float32", Arithmetic(), merged)
-        product = buffer("product", bits.shape, "float32").view(np.float32)
+        values, product = merged.view(np.float32), buffer("product", bits.shape, "float32").view(np.float32)
         with np.errstate(all="ignore"):
-            np.matmul(
-                b[rows.start - top : rows.stop - top],
-                a[:, part.columns.start - left : part.columns.stop - left],
-                out=product,
-            )
-            values = np.add(merged.view(np.float32), product, out=merged.view(np.float32))
-            if magnitudes and by_column:
-                values *= _known_scales[magnitudes][part.columns.start - left : part.columns.stop - left]
-            elif magnitudes:
-                values *= _known_scales[magnitudes][rows.start - top : rows.stop - top, None]
+            values += np.matmul(b[own_rows], a[:, own_columns], out=product)
+            if magnitudes:
+                scales = _known_scales[magnitudes]
+                values *= scales[own_columns] if by_column else scales[own_rows, None]
         return merged
 
     def _check(self, peak: float, part: Part, dtype: str) -> None:
@@ -152,7 +165,7 @@ class BandReader(Reader):
 def _encoded_bands(reader: BandReader, tensor: EncodedTensor, wanted: range) -> Iterator[Band]:
     tensor_scale = float(read_values(tensor.tensor_scale).item()) if tensor.tensor_scale else 1.0
     whole = tensor.scheme.rows_together
-    for rows in cut(tensor.view_rows(wanted), max(1, BAND_BYTES // (2 * tensor.view.width * whole)) * whole):
+    for rows in cut(tensor.view_rows(wanted), max(1, BAND_BYTES // (4 * tensor.view.width * whole)) * whole):
         made = range(rows.start // tensor.rows_each, -(-rows.stop // tensor.rows_each))
         kept = overlap(made, wanted)
         bits = _encode(reader, tensor, rows, tensor_scale)[kept.start - made.start : kept.stop - made.start]
@@ -214,7 +227,7 @@ def cut(whole: range, length: int) -> Iterator[range]:
     return (whole[start : start + length] for start in range(0, len(whole), length))
 
 
-def _merged(ranges: Iterable[range]) -> list[range]:
+def _united(ranges: Iterable[range]) -> list[range]:
     runs: list[range] = []
     for rows in sorted(filter(None, ranges), key=lambda rows: rows.start):
         if runs and rows.start <= runs[-1].stop:

@@ -42,7 +42,8 @@ class DiskSink(Sink):
         data = memoryview(block if isinstance(block, bytes) else block.data).cast("B")
         try:
             while data:
-                count = os.pwrite(self.descriptor, data[: _WRITE_GRID - offset % _WRITE_GRID], offset)
+                piece = data if len(data) <= _WRITE_GRID else data[: _WRITE_GRID - offset % _WRITE_GRID]
+                count = os.pwrite(self.descriptor, piece, offset)
                 data, offset = data[count:], offset + count
         except OSError as error:
             raise named(error, self.path) from None

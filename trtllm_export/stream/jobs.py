@@ -27,7 +27,7 @@ from trtllm_export.targets.plan import EncodedTensor, PlannedTensor, WeightFile,
 
 JOB_BYTES = 32 << 20
 _MOST_IN_A_BATCH = 16
-ASSEMBLY_BYTES = 128 << 20  # for all threads together
+ASSEMBLY_BYTES = 96 << 20  # for all threads together
 _SMALL_ASSEMBLY = 4 << 20
 _THREADS_FOR_A_FILE = 4
 
