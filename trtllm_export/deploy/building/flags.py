@@ -53,21 +53,22 @@ def choose_settings(parts: dict[str, Component], options: BuildOptions) -> Setti
     batch, usual_length = FUSED_DEFAULTS if _fused_attention(model) else UNFUSED_DEFAULTS
     context = _context(model)
     longest_prompt = given.get("max_input_len", 0)
+    # Only what was given is checked, since the defaults that follow from it are never the ones to blame.
+    _check_length("--max-seq-len", given.get("max_seq_len", 0), model)
+    _check_length("--max-input-len", longest_prompt, parts["encoder"].model if "encoder" in parts else model)
     if "encoder" in parts:
         encoder = parts["encoder"].model
         length = given.get("max_seq_len") or min(context, usual_length)
         longest_prompt = longest_prompt or min(_context(encoder), usual_length)
-        _check_length("--max-input-len", longest_prompt, encoder)
     else:
         length = given.get("max_seq_len") or min(context, max(usual_length, 2 * longest_prompt))
         longest_prompt = longest_prompt or min(length, given.get("max_num_tokens", length))
-        _check_length("--max-input-len", longest_prompt, model)
         if longest_prompt > length:
+            limit = f"--max-seq-len {length}" if "max_seq_len" in given else f"the longest sequence, {length}"
             raise ExportError(
-                f"--max-input-len {longest_prompt} is more than --max-seq-len {length}",
-                "A sequence is the prompt and the output together.",
+                f"--max-input-len {longest_prompt} is more than {limit}",
+                "A sequence is the prompt and the output together, and --max-seq-len sets its length.",
             )
-    _check_length("--max-seq-len", length, model)
     batch = given.get("max_batch_size", batch)
     tokens = given.get("max_num_tokens") or max(longest_prompt, batch, min(TOKENS_PER_STEP, batch * length))
     if tokens < longest_prompt and "max_input_len" in given:
