@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.engine.standins import H100
-from tests.support import LLAMA_NEMO1
+from tests.support import LLAMA_NEMO1, run_cli
 from trtllm_export import ExportError, bench
 from trtllm_export.deploy.bench.results import Latency
 from trtllm_export.deploy.upstream.gpus import MemoryWatch
@@ -43,7 +43,7 @@ def test_the_references_figures_follow_from_its_times(machine, converted, monkey
 
 
 def test_no_memory_is_carried_into_the_next_figure(machine, converted, command, monkeypatch):
-    sizes = iter([200 << 20] * 5 + [40 << 20] * 15)  # a point is a warm-up and four batches
+    sizes = iter([200 << 20] * 6 + [40 << 20] * 18)  # a point is two warm-ups and four batches
 
     def token_times(self, prompts, count):
         torch.ones(next(sizes), dtype=torch.uint8)
@@ -54,6 +54,12 @@ def test_no_memory_is_carried_into_the_next_figure(machine, converted, command, 
     first, *later = (point["peak_memory"] for run in json.loads(result.stdout)["runs"] for point in run["points"])
     assert first > 190 << 20
     assert len(later) == 3 and all(30 << 20 < peak < 100 << 20 for peak in later)
+
+
+def test_the_first_model_is_not_charged_for_the_libraries(converted):
+    result = run_cli("bench", converted("hf"), converted("hf"), "--reference", *SMALL_FLAGS, "--json")
+    first, second = ([point["peak_memory"] for point in run["points"]] for run in json.loads(result.stdout)["runs"])
+    assert first == pytest.approx(second, abs=1 << 20) and min(second) > 0
 
 
 def test_gpu_memory_is_the_largest_gain(machine):

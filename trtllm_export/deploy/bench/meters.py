@@ -1,5 +1,6 @@
 """The two ways to time a workload: upstream's trtllm-bench, and the reference runtime."""
 
+import copy
 import json
 import os
 import platform
@@ -67,13 +68,13 @@ class ReferenceMeter:
     def __init__(self, model: PathArg, device: str) -> None:
         from trtllm_export.runtime.timing import Timer
 
-        on_gpu = device.startswith("cuda")
-        self.timer = Timer(model, device)
-        self.memory: Gauge = CudaGauge(device) if on_gpu else HostGauge()
+        self.device, self.on_gpu = device, device.startswith("cuda")
+        self.unloaded = Timer(model, device)
+        self.timer = copy.copy(self.unloaded)
         self.timer.load()
         self.vocab, self.context = self.timer.vocab, self.timer.context
         self.runtime = "reference runtime (torch, not TensorRT-LLM)"
-        self.hardware = visible_gpus()[0].name if on_gpu else f"{os.cpu_count()} {platform.machine()} cores"
+        self.hardware = visible_gpus()[0].name if self.on_gpu else f"{os.cpu_count()} {platform.machine()} cores"
 
     def check(self, request: Request) -> None:
         _check_context(request, self.context)
@@ -83,10 +84,13 @@ class ReferenceMeter:
         batches = [
             [list(ids) for ids, _ in requests[start : start + batch]] for start in range(0, len(requests), batch)
         ]
-        self.memory.restart()
         try:
+            # The first such batch in a process loads code and fills torch's caches. Those are not the model's memory.
+            self.timer.token_times(batches[0], 2)
+            memory = self._reload()
             self.timer.token_times(batches[0], 2)  # warm up
             times = np.array([self.timer.token_times(prompts, new_tokens) for prompts in batches])
+            peak = memory.peak()  # before the percentiles, for which NumPy loads more code
         except RuntimeError as error:  # on a CPU, torch has no narrower class for a failed allocation
             raise ExportError(
                 f"the reference runtime could not run a batch of {batch:,}",
@@ -94,7 +98,15 @@ class ReferenceMeter:
                 "If memory ran out, lower --batch-sizes or the lengths.",
             ) from error
         speed = len(requests) * new_tokens / float(times[:, -1].sum())
-        return Timing(_latency(times[:, 0]), _latency(np.diff(times)), speed, self.memory.peak())
+        return Timing(_latency(times[:, 0]), _latency(np.diff(times)), speed, peak)
+
+    def _reload(self) -> Gauge:
+        """Drop the weights and load them again, so that a new gauge counts them."""
+        self.timer = copy.copy(self.unloaded)
+        memory = CudaGauge(self.device) if self.on_gpu else HostGauge()
+        self.timer.load()
+        memory.restart()
+        return memory
 
 
 def _latency(seconds: NDArray[np.float64]) -> Latency:
