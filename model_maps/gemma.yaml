@@ -8,7 +8,8 @@ gemma:
       architectures: [GemmaForCausalLM]
       model_type: gemma
       hidden_act: $gemma_activation
-    plain: {attention_bias: false, use_bidirectional_attention: false}
+      attention_bias: $qkv_bias=out_bias
+    plain: {use_bidirectional_attention: false}
     harmless: {hidden_activation: null}
     defaults:
       {vocab_size: 256000, hidden_size: 3072, intermediate_size: 24576, num_hidden_layers: 28, num_attention_heads: 16,

@@ -22,14 +22,13 @@ qwen2:
       seq_length: $context
       attn_bias: $qkv_bias
 
-# No biases; each head of Q and K is normalised.
+# Each head of Q and K is normalised. Published models have no biases, and an engine has none on the output.
 qwen3:
   extends: qwen2
-  when: {qkv_bias: false, qk_norm: true}
+  when: {qkv_bias: $drop, qk_norm: true}
   nemo: true
   hf:
-    config: {architectures: [Qwen3ForCausalLM], model_type: qwen3}
-    plain: {attention_bias: false}
+    config: {architectures: [Qwen3ForCausalLM], model_type: qwen3, attention_bias: $qkv_bias=out_bias}
     defaults: {head_dim: 128}
   trtllm:
     allows: {qk_norm: true}

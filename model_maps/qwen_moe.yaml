@@ -96,8 +96,9 @@ qwen3_next:
       linear_value_head_dim: $delta_value_size
       linear_conv_kernel_dim: $delta_kernel
       qkv_bias: $drop
+      attention_bias: $qkv_bias=out_bias
     reads: {full_attention_interval: $attention_period, use_sliding_window: $unused}
-    plain: {attention_bias: false, use_sliding_window: $drop}
+    plain: {use_sliding_window: $drop}
     harmless:
       {full_attention_interval: $attention_period, sliding_window: $drop, max_window_layers: $drop, layer_types: $drop}
     defaults:
