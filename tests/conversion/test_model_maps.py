@@ -79,3 +79,12 @@ def test_the_manual_lists_every_key_and_layout():
 def test_a_faulty_table(table, word, tmp_path):
     (tmp_path / "mine.yaml").write_text(table)
     assert_refused(LLAMA_NEMO1, tmp_path / "out", word, options=["--model-map", tmp_path / "mine.yaml"])
+
+
+def test_only_a_hugging_face_source_falls_back_to_the_built_in_tables(tmp_path):
+    table = tmp_path / "mine.yaml"
+    table.write_text("mine: {extends: gemma, hf: {config: {architectures: [MineForCausalLM], model_type: mine}}}")
+    folder, ranks = (convert(LLAMA_NEMO1, tmp_path / format, format=format).out for format in ("hf", "trtllm"))
+    assert convert(folder, tmp_path / "out", model_map=table, dry_run=True).checkpoint.model_type == "llama"
+    for source in (LLAMA_NEMO1, ranks):
+        assert_refused(source, tmp_path / "out", "matches no mapping table", options=["--model-map", table])

@@ -118,6 +118,20 @@ def test_what_would_run_wrongly_never_starts(machine, folder, run, family, field
 
 
 @pytest.mark.parametrize(
+    ("family", "fields", "words"),
+    [
+        ("Gemma2", {}, "Try an engine"),
+        ("Gemma2", {"attention_bias": True}, "another loader"),
+        ("Granite", {}, "another loader"),
+        ("Gemma4", {}, "another loader"),
+    ],
+)
+def test_an_engine_is_advised_only_for_a_model_that_has_one(machine, folder, family, fields, words):
+    with pytest.raises(ExportError, match=words):
+        serve(folder(family, **fields))
+
+
+@pytest.mark.parametrize(
     ("family", "fields", "options", "words"),
     [
         ("Llama", {}, {"tp": 3}, "Use --tp 1, 2, 4 or 8"),

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.conversion.helpers import assert_refused, config_of, rank
-from trtllm_export import convert, verify
+from trtllm_export import ExportError, convert, verify
 
 DENSE, LAYER = "llama with biases", "model.layers.1."
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -127,6 +127,8 @@ def test_keep_spares_all_that_is_fused_with_what_it_names(original, exported):
         (DENSE, "--quantize fp8 --pp 2 --keep layers.0", ["layers 0 and 1 differently", "--pp"]),
         (DENSE, "--quantize fp8 --pp 2 --keep layers.1.mlp", ["layers 0 and 1 differently"]),
         (DENSE, "--quantize int4 --tp 2 --keep down_proj", ["mlp.down, whose bias", "--tp"]),
+        (DENSE, "--quantize nvfp4 --format hf --keep gate_proj", ["layers.0.mlp.gate_proj is 16-bit", "--keep"]),
+        (DENSE, "--quantize nvfp4 --format hf --keep layers.1", ["layers.1.mlp.gate_proj is 16-bit"]),
         (DENSE, "--method gptq", ["--quantize"]),
         ("llama", "--quantize fp8-block --format hf", ["64 inputs", "multiple of 128", "--quantize fp8,"]),
         ("llama", "--quantize int4 --tp 2", ["multiple of 128", "smaller --tp"]),
@@ -142,6 +144,22 @@ def test_keep_spares_all_that_is_fused_with_what_it_names(original, exported):
 )
 def test_what_tensorrt_llm_could_not_run_is_refused_before_any_work(original, tmp_path, name, options, words):
     assert_refused(original(name), tmp_path / "out", *words, options=[*options.split(), "--dry-run"])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "absent"),
+    [
+        ("gpt_oss", {"format": "hf", "quantize": "int8"}, "trtllm"),
+        ("gpt_oss", {"format": "hf", "kv_cache": "fp8"}, "trtllm"),
+        ("gpt_oss", {"format": "nemo", "quantize": "nvfp4"}, "trtllm"),
+        ("gemma2", {"quantize": "fp8-block"}, "hf"),  # which the PyTorch backend has no class for
+        ("gemma2", {"format": "nemo", "quantize": "fp8"}, "hf"),
+    ],
+)
+def test_advice_names_no_format_that_would_be_refused_too(original, tmp_path, name, options, absent):
+    with pytest.raises(ExportError, match="cannot be exported with") as refusal:
+        convert(original(name), tmp_path / "out", dry_run=True, **options)
+    assert absent not in " ".join(refusal.value.details)
 
 
 @pytest.mark.parametrize("mode", ["fp8-block", "int4"])

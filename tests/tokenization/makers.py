@@ -11,6 +11,7 @@ import tokenizers
 from hypothesis import strategies as st
 
 from trtllm_export.sources.kinds import KINDS
+from trtllm_export.sources.tokenizers import open_tokenizer
 from trtllm_export.storage.files import DiskFolder
 
 WORDS = ["the", "The", "river", "ferry", "leaves", "seven", "naïve", "café", "it's", "河", "2048", "def", "return", "x"]
@@ -111,7 +112,9 @@ def write(folder, files):
 
 
 def find(folder, section, format="nemo1", override=None, **document):
-    return source_in(folder, format).tokenizer({"tokenizer": section, **document}, override)
+    return source_in(folder, format).tokenizer(
+        {"tokenizer": section, **document}, override and open_tokenizer(override)
+    )
 
 
 def plain_ids(loaded, text):

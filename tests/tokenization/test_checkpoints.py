@@ -185,7 +185,10 @@ def test_generation_defaults_survive_an_override(tmp_path, stored, format):
         "model": {"generation_config": {"_target_": "GenerationConfig.from_dict", "config_dict": defaults}},
     }
     assert source_in(tmp_path, format).generation(document) == defaults
-    assert source_in(tmp_path, format).tokenizer(document, stored).generation == {"bos_token_id": 1, **defaults}
+    assert source_in(tmp_path, format).tokenizer(document, open_tokenizer(stored)).generation == {
+        "bos_token_id": 1,
+        **defaults,
+    }
 
 
 @pytest.mark.parametrize("overridden", [False, True])

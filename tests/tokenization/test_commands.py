@@ -11,12 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from tests.support import LLAMA_NEMO2
+from tests.support import LLAMA_NEMO1, LLAMA_NEMO2, SAMPLES
 from tests.tokenization.hf_folders import END, byte_level, cases, export, llama, qwen, save_case
 from tests.tokenization.makers import source_in, vocab_and_merges, write
 from trtllm_export import ExportError, convert, verify
+from trtllm_export import export as export_model
 from trtllm_export.deploy.tokenizer_files import checkpoint_tokenizer
 from trtllm_export.runtime.text.codec import Codec, TextStream
+from trtllm_export.sources.given_tokenizer import given_tokenizer
 from trtllm_export.sources.tokenizers import open_tokenizer
 from trtllm_export.sources.trtllm.checkpoint import open_trtllm_checkpoint
 from trtllm_export.verification.results import Verification
@@ -171,3 +173,22 @@ def test_special_tokens_that_only_an_unknown_class_knows_are_not_dropped(tmp_pat
     }
     with pytest.raises(ExportError, match="RobertaTokenizer"):
         open_tokenizer(write(tmp_path / "merges", merges))
+
+
+@pytest.mark.parametrize("source", [LLAMA_NEMO1, SAMPLES / "t5/relative-tp2.nemo"], ids=["llama", "t5"])
+def test_a_checkpoint_lends_its_tokenizer(source, tmp_path):
+    shutil.unpack_archive(source, tmp_path / "unpacked", "tar", filter="data")
+    packed = shutil.make_archive(tmp_path / "packed", "gztar", tmp_path / "unpacked")
+    expected = convert(source, tmp_path / "out", dry_run=True).checkpoint.tokenizer.files()
+    for lender in (source, tmp_path / "unpacked", packed):
+        assert given_tokenizer(lender).files() == expected
+        assert (
+            convert(source, tmp_path / "out", tokenizer=lender, dry_run=True).checkpoint.tokenizer.files() == expected
+        )
+
+
+@pytest.mark.parametrize("format", ["hf", "trtllm"])
+def test_the_folder_of_export_lends_its_tokenizer(format, tmp_path):
+    convert(LLAMA_NEMO1, tmp_path / "plain", format=format)
+    export_model(LLAMA_NEMO1, tmp_path / "out", format=format, no_engine=format == "trtllm", no_verify=True)
+    assert given_tokenizer(tmp_path / "out").files() == open_tokenizer(tmp_path / "plain").files()

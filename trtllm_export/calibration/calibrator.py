@@ -15,6 +15,7 @@ from trtllm_export.base.options import ConvertOptions, Progress
 from trtllm_export.calibration.store import Store, Values
 from trtllm_export.calibration.text import calibration_texts, token_rows
 from trtllm_export.model.sites import Site
+from trtllm_export.model.tables.matching import can_express
 from trtllm_export.model.views import one_below_another
 from trtllm_export.output.provenance import source_stamp
 from trtllm_export.output.records import fingerprint, records_of
@@ -162,11 +163,12 @@ class Calibrator:
         if self.recipe.format == "trtllm":
             return max(scale, 1.0)  # ModelOpt's floor, which it has in this format only
         if scale > 1:
+            has_engine = can_express(self.recipe.stack.architecture, "trtllm", self.recipe.stack.spec)
             raise ExportError(
                 f"{self.checkpoint} cannot be exported as hf with --kv-cache fp8",
                 f"Keys or values of layer {layer} reach {peak:,.0f}. The PyTorch backend applies no "
                 f"scale to an FP8 cache, and would clip them at {FP8_MAX:.0f}.",
-                "Leave out --kv-cache, or use --format trtllm.",
+                "Leave out --kv-cache, or use --format trtllm." if has_engine else "Leave out --kv-cache.",
             )
         return scale
 

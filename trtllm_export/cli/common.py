@@ -72,7 +72,7 @@ def parse_ranks(ctx: click.Context, param: click.Parameter, text: str | None) ->
 
 # These arrive as the keyword arguments of options.SourceOptions.
 source_options = option_group(
-    click.option("--tokenizer", metavar="PATH", help="A tokenizer file, folder or hub name, in place of the source's."),
+    click.option("--tokenizer", metavar="PATH", help="Use the tokenizer of this file, folder, model or hub name."),
     click.option("--no-tokenizer", is_flag=True, help="Go without a tokenizer, keeping every embedding row."),
     click.option("--lora", metavar="ADAPTER", help="A PEFT, NeMo or Bridge adapter to merge into the weights."),
     click.option(
@@ -85,7 +85,11 @@ source_options = option_group(
     ),
     click.option("--sliding-window", type=POSITIVE, metavar="N", help="Tokens that a windowed layer sees."),
     click.option("--context-length", type=POSITIVE, metavar="N", help="The longest sequence that the model takes."),
-    click.option("--model-map", metavar="FILE", help="Your own mapping table, in place of the built-in ones."),
+    click.option(
+        "--model-map",
+        metavar="FILE",
+        help="Your own mapping tables. Only a Hugging Face source falls back to the built-in ones.",
+    ),
 )
 
 format_option = click.option(

@@ -22,7 +22,8 @@ from trtllm_export.runtime.text.codec import Codec
 from trtllm_export.runtime.text.prompts import Prompt, read_prompts
 from trtllm_export.sources.checkpoint import open_checkpoint
 from trtllm_export.sources.export_folder import checkpoint_in
-from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
+from trtllm_export.sources.given_tokenizer import given_tokenizer
+from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer
 from trtllm_export.sources.trtllm.checkpoint import open_trtllm_checkpoint
 
 BATCH_SIZES = (1, 8)
@@ -117,7 +118,7 @@ def _encode(
         return [(prompt.ids or [], prompt) for prompt in prompts]
     found: Tokenizer | None
     if tokenizer is not None or is_engine(model) or open_trtllm_checkpoint(model):
-        found = open_tokenizer(tokenizer or model)
+        found = given_tokenizer(tokenizer or model)
     elif (found := open_checkpoint(model).tokenizer) is None:
         raise NoTokenizer.because(model)
     codec = Codec(found, str(model))

@@ -189,7 +189,7 @@ def _refusal(checkpoint: Checkpoint, format: str) -> str | None:
             require_nemo_form(checkpoint)
         else:
             for stack in checkpoint.stacks.values():
-                require_expressible(stack.architecture, format, stack.spec, checkpoint)
+                require_expressible(stack.architecture, format, stack.spec, checkpoint, checkpoint.suspects)
     except ExportError as error:
         return error.details[0]
     return None

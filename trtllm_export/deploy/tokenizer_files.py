@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from trtllm_export.base import limits
 from trtllm_export.base.options import PathArg
-from trtllm_export.sources.tokenizers import Tokenizer, open_tokenizer
+from trtllm_export.sources.given_tokenizer import given_tokenizer
+from trtllm_export.sources.tokenizers import Tokenizer
 from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint
 from trtllm_export.sources.trtllm.tokenizer import stored_tokenizer
 from trtllm_export.storage.files import File, Folder
@@ -28,7 +29,7 @@ def checkpoint_tokenizer(
         return TokenizerFiles({}, ["The engine has no tokenizer, so serving it will need --tokenizer."])
     if given is None and ours and folder:
         return TokenizerFiles(read_files(folder), [])
-    tokenizer = stored_tokenizer(checkpoint) if given is None else open_tokenizer(given)
+    tokenizer = stored_tokenizer(checkpoint) if given is None else given_tokenizer(given)
     return fitted(tokenizer, checkpoint.path, checkpoint.model.vocab_size)
 
 

@@ -138,6 +138,7 @@ class Model:
     generation: dict[str, Any] = field(default_factory=dict)
     adapter: Adapter | None = None  # set if the source itself is an adapter, and then the stacks have no views
     faults: list[ExportError] = field(default_factory=list)  # `inspect` shows these, and an export is refused
+    suspects: dict[str, str] = field(default_factory=dict)  # notes on facts that a converter may have got wrong
 
     def __str__(self) -> str:
         return self.label

@@ -21,6 +21,7 @@ from trtllm_export.model.tables.slots import EMBEDDING
 from trtllm_export.sources.adapters.lora import is_adapter, merge_adapter, read_adapter
 from trtllm_export.sources.adapters.peft_merge import merge_peft
 from trtllm_export.sources.binding import Binder
+from trtllm_export.sources.given_tokenizer import given_tokenizer
 from trtllm_export.sources.hf.peft_folder import Peft, PeftAdapter, read_peft
 from trtllm_export.sources.locate import canonical_name, locate
 from trtllm_export.sources.runs import Location
@@ -113,6 +114,7 @@ def open_located(location: Location, path: PathArg, scratch: Path | None, option
         dtype=str(description.precision) if takes_precision else weights.main_dtype,
         stacks=_choose_stacks(stored, own_tables or built_in_architectures(), options.get("sliding_window")),
         unknown_fields=description.unknown,
+        suspects=description.suspects,
     )
     _find_tokenizer(checkpoint, stored, options)
     if is_adapter(stored):
@@ -125,7 +127,7 @@ def open_located(location: Location, path: PathArg, scratch: Path | None, option
     if beside and lora and str(lora.folder) != str(beside):
         raise ExportError(
             f"{checkpoint} holds an adapter already, in adapter_config.json",
-            "Convert it with --format hf first, and merge --lora into the result.",
+            "Convert it first, and merge --lora into the result.",
         )
     if peft := beside or (lora.folder if lora and Peft.detect(lora.folder) else None):
         _merge_peft(checkpoint, read_peft(peft), stored, options)
@@ -145,7 +147,7 @@ def open_located(location: Location, path: PathArg, scratch: Path | None, option
     if not options.get("sliding_window"):
         checkpoint.faults += description.window_faults
         description.notes[:0] = description.window_notes
-    checkpoint.notes = [*stored.notes, *description.notes, *checkpoint.notes]
+    checkpoint.notes = [*stored.notes, *description.notes, *description.suspects.values(), *checkpoint.notes]
     return checkpoint
 
 
@@ -190,7 +192,8 @@ def _choose_stacks(stored: Stored, tables: Sequence[Architecture], window: int |
 def _find_tokenizer(checkpoint: Checkpoint, stored: Stored, options: SourceOptions) -> None:
     try:
         if not options.get("no_tokenizer"):
-            checkpoint.tokenizer = stored.source.tokenizer(stored.document, options.get("tokenizer"))
+            override = given_tokenizer(given) if (given := options.get("tokenizer")) else None
+            checkpoint.tokenizer = stored.source.tokenizer(stored.document, override)
     except NoTokenizer as error:
         if options.get("tokenizer"):
             raise

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from trtllm_export.base.errors import ExportError
-from trtllm_export.base.options import PathArg
 from trtllm_export.model.spec import ModelSpec
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
@@ -43,6 +42,7 @@ class Description:
     doubts: list[Doubt] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    suspects: dict[str, str] = field(default_factory=dict)  # notes on facts that a converter may have got wrong
     window_notes: list[str] = field(default_factory=list)  # notes that --sliding-window settles
     window_faults: list[ExportError] = field(default_factory=list)  # and faults
     faults: list[ExportError] = field(default_factory=list)  # `inspect` shows these, and an export is refused
@@ -108,7 +108,7 @@ class Source(ABC):
     def read_contents(self, fields: Fields, document: Document, tables: Sequence[Architecture]) -> Contents: ...
 
     @abstractmethod
-    def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
+    def find_tokenizer(self, document: Document, override: Tokenizer | None) -> Tokenizer:
         """Raises NoTokenizer."""
 
     @abstractmethod
@@ -118,7 +118,7 @@ class Source(ABC):
     def generation(self, document: Document) -> Document:
         return within(self.find_generation(document), 1 << 32)
 
-    def tokenizer(self, document: Document, override: PathArg | None = None) -> Tokenizer:
+    def tokenizer(self, document: Document, override: Tokenizer | None = None) -> Tokenizer:
         """With the source's generation defaults, which hold for an `override` too."""
         tokenizer = self.find_tokenizer(document, override)
         tokenizer.defaults = merge_generation(tokenizer.defaults, self.generation(document))

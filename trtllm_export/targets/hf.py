@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from trtllm_export.base.errors import listing
+import msgspec
+
+from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.model.facts import with_settings
 from trtllm_export.model.stacks import Model, Stack
 from trtllm_export.model.tables.configs import write_config
 from trtllm_export.model.tables.loading import built_in_architectures
-from trtllm_export.model.tables.matching import inexpressible, refuse_target, require_expressible
+from trtllm_export.model.tables.matching import can_express, inexpressible, refuse_target, require_expressible
 from trtllm_export.model.tables.slots import Slot
 from trtllm_export.model.views import View
+from trtllm_export.quant.declared import Quantization
 from trtllm_export.targets.plan import Plan, PlannedTensor, WeightFile
 from trtllm_export.targets.pytorch_backend import Shortfall, shortfalls
+from trtllm_export.targets.pytorch_quantization import QuantizedFolder
 from trtllm_export.targets.tensors import planned_tensors, unsplit_entries
 
 if TYPE_CHECKING:
@@ -24,20 +28,33 @@ _BACKEND = "TensorRT-LLM 1.3's PyTorch backend"
 
 
 def plan_hf(plan: Plan, model: Model, quantizer: Quantizer | None) -> None:
-    require_expressible(model.last_stack.architecture, "hf", model.spec, model)
+    require_expressible(model.last_stack.architecture, "hf", model.spec, model, model.suspects)
     stack = _in_a_class_for_its_tokenizer(model, plan)
     target = stack.architecture.hf
     assert target is not None
     config = write_config(target, stack.spec) | _token_ids(model) | {"dtype": plan.dtype, "torch_dtype": plan.dtype}
-    has_engine = inexpressible(stack.architecture, "trtllm", stack.spec) == []
+    has_engine = can_express(stack.architecture, "trtllm", stack.spec)
     plan.notes += [_note(shortfall, has_engine) for shortfall in shortfalls(config, None, f"the config of {model}")]
     config = dict(sorted(config.items()))
     plan.documents |= quantizer.hf_documents(config) if quantizer else {"config.json": config}
+    if quantizer:
+        _check_kept(plan, model)
     wanted = unsplit_entries(stack, "hf")
     tensors = planned_tensors(
         stack, wanted, plan.dtype, quantizer, format="hf", zero_centered=target.zero_centered, float32=target.float32
     )
     _shard(plan, tensors)
+
+
+def _check_kept(plan: Plan, model: Model) -> None:
+    """It goes by the class that is written, which may not be the source's."""
+    declared = msgspec.convert(plan.documents["hf_quant_config.json"]["quantization"], Quantization)
+    folder = QuantizedFolder(plan.documents["config.json"], declared)
+    if cause := folder.kept_mlp_problem(tp=1):
+        advice = "Give a pattern that leaves out gate_proj and up_proj, or choose another --quantize."
+        raise ExportError(f"{model} cannot be exported with this --keep", cause, advice)
+    if cause := folder.kept_mlp_problem(tp=2):
+        plan.notes.append(cause)
 
 
 def _in_a_class_for_its_tokenizer(model: Model, plan: Plan) -> Stack:
@@ -69,7 +86,7 @@ def _note(shortfall: Shortfall, has_engine: bool) -> str:
         outcome = f"So serve, triton and bench limit sequences to {shortfall.right_up_to:,} tokens there."
     else:
         outcome = "So serve, triton and bench refuse the folder there, though it is right for other loaders."
-    advice = f" {shortfall.advice}" if has_engine or shortfall.remedy else ""
+    advice = f" {shortfall.advice(has_engine)}" if has_engine or shortfall.remedy else ""
     return f"{shortfall.sentence(_BACKEND)} {outcome}{advice}"
 
 

@@ -13,7 +13,7 @@ from trtllm_export.model.sites import Site, sites_of
 from trtllm_export.model.split import Split
 from trtllm_export.model.split_sizes import weight_only_problem
 from trtllm_export.model.stacks import Model, Stack
-from trtllm_export.model.tables.matching import inexpressible, require_expressible
+from trtllm_export.model.tables.matching import TARGETS, can_express, require_expressible
 from trtllm_export.model.tables.slots import Entry, Slot, entries
 from trtllm_export.quant.schemes import Fp8, Fp8Block, Int4, Nvfp4, Scheme
 from trtllm_export.targets.plan import Plan
@@ -44,9 +44,10 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
     if options.get("method") == "gptq" and mode in ("int8", "fp8-block"):
         raise ExportError(f"--quantize {mode} is only ever rounded", "Leave out --method.")
     option = f"--quantize {mode}" if mode else "--kv-cache fp8"
+    if plan.format != "nemo":
+        require_expressible(stack.architecture, plan.format, stack.spec, model, model.suspects)
     if cause := _format_problem(model, plan, options):
         raise ExportError(f"{model} cannot be exported with {option}", cause)
-    require_expressible(stack.architecture, plan.format, stack.spec, model)
     linears = _Linears(stack, plan.format, split, _not_kept(stack, plan.format, options.get("keep") or ()))
     if mode and not linears.sites:
         raise ExportError(f"--keep leaves nothing of {model} to quantise", "Give it a narrower pattern.")
@@ -84,12 +85,28 @@ def _class_of(stack: Stack) -> str:
     return str(stack.architecture.hf.config["architectures"][0]) if stack.architecture.hf else ""
 
 
+def _has_format(stack: Stack, format: str) -> bool:
+    return can_express(stack.architecture, format, stack.spec)
+
+
+def _needs_engine(stack: Stack) -> bool:
+    """Whether TensorRT-LLM runs it as an engine, but has no class for its folder."""
+    name = _class_of(stack)
+    return bool(name) and _has_format(stack, "trtllm") and lacks_class({"architectures": [name]}, None)
+
+
+def _use_format(stack: Stack, *formats: str) -> str:
+    """A sentence to append, which names only those in which this model can be quantised."""
+    able = [it for it in formats if _has_format(stack, it) and not (it == "hf" and _needs_engine(stack))]
+    return f" Use --format {listing(able)}." if able else ""
+
+
 def _format_problem(model: Model, plan: Plan, options: TargetOptions) -> str | None:
     stack, mode, kv_cache = model.last_stack, options.get("quantize"), options.get("kv_cache")
-    if plan.format == "nemo":
-        return "--format nemo has no such form. Use --format trtllm or hf."
     if model.spec.stack != "causal":
         return "TensorRT-LLM's encoder-decoder classes load no quantised checkpoint. Export it in 16 bits."
+    if plan.format == "nemo":
+        return f"--format nemo has no such form.{_use_format(stack, *TARGETS)}"
     if plan.dtype == "float32":
         return "TensorRT-LLM's quantised kernels compute in 16 bits. Pass --dtype bfloat16 or float16."
     if mode == "fp8-block" and plan.dtype != "bfloat16":
@@ -97,15 +114,14 @@ def _format_problem(model: Model, plan: Plan, options: TargetOptions) -> str | N
     if kv_cache and (mode == "fp8-block" or model.spec.facts["mixer"] != "attention"):
         return f"Such a folder has no place for the cache's scales. Leave out --kv-cache. {KV_CACHE_AT_RUN_TIME}"
     if plan.format == "hf" and not mode:
+        or_engine = ", use --format trtllm," if _has_format(stack, "trtllm") else ""
         return (
             "TensorRT-LLM loads no folder in which only the cache is quantised. "
-            f"Add --quantize fp8, use --format trtllm, or leave out --kv-cache. {KV_CACHE_AT_RUN_TIME}"
+            f"Add --quantize fp8{or_engine} or leave out --kv-cache. {KV_CACHE_AT_RUN_TIME}"
         )
-    has_engine = inexpressible(stack.architecture, "trtllm", stack.spec) == []
-    name = _class_of(stack)
-    if plan.format == "hf" and has_engine and name and lacks_class({"architectures": [name]}, None):
+    if plan.format == "hf" and _needs_engine(stack):
         other_mode = " with --quantize fp8" if mode == "fp8-block" else ""
-        return f"TensorRT-LLM 1.3's PyTorch backend has no {name}. Use --format trtllm{other_mode}."
+        return f"TensorRT-LLM 1.3's PyTorch backend has no {_class_of(stack)}. Use --format trtllm{other_mode}."
     return None
 
 
@@ -115,7 +131,7 @@ def _not_kept(stack: Stack, format: str, patterns: Sequence[str]) -> list[Site]:
     def unit(slot: Slot) -> tuple[int | None, str | None]:
         return slot.layer, stack.architecture.roles[slot.role].site if slot.expert is None else "all experts"
 
-    formats = {format, *(["hf"] if inexpressible(stack.architecture, "hf", stack.spec) == [] else [])}
+    formats = {format, *(["hf"] if _has_format(stack, "hf") else [])}
     every = [entry for naming in formats if patterns for entry in entries(stack.architecture, stack.spec, naming)]
     kept = set()
     for pattern in patterns:
@@ -172,15 +188,15 @@ class _Linears:
     def problem(self, mode: str | None) -> str | None:
         has_experts = any(site.expert is not None for site in self.entries)
         if (mode, self.format) == ("int8", "hf"):
-            return "--format hf has no such form. Use --format trtllm."
+            return "--format hf has no such form." + _use_format(self.stack, "trtllm")
         if (mode, self.format) == ("fp8-block", "trtllm"):
-            return "No engine loads it. Use --format hf."
+            return "No engine loads it." + _use_format(self.stack, "hf")
         if self.format == "hf" and _class_of(self.stack) == _EXPERTS_ONLY and mode != "nvfp4":
             return f"TensorRT-LLM's {_EXPERTS_ONLY} has no such form."
         if has_experts and mode == "int4":
             return "TensorRT-LLM's fused experts have no W4A16_AWQ form. --keep experts would spare them."
         if has_experts and (mode, self.format) == ("nvfp4", "trtllm"):
-            return "An engine's loader takes no NVFP4 experts. Use --format hf."
+            return "An engine's loader takes no NVFP4 experts." + _use_format(self.stack, "hf")
         if self.stacked and mode == "fp8-block":
             return "Its experts are stored in one tensor, which no loader takes with blocks of scales."
         cut = _CUT_BY_ROWS.get((_class_of(self.stack), mode), ()) if self.format == "hf" else ()

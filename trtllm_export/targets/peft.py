@@ -23,7 +23,7 @@ def plan_peft(model: Model, adapter: Adapter, options: TargetOptions) -> Plan:
             "Training changed the routers' biases too. Merge it with --lora instead.",
         )
     stack, plan = model.last_stack, Plan("hf", options.get("dtype") or model.dtype)
-    require_expressible(stack.architecture, "hf", stack.spec, model)
+    require_expressible(stack.architecture, "hf", stack.spec, model, model.suspects)
     updates = adapter.updates(stack, "its own config")
     tensors, transposed = {}, False
     modules: dict[str, tuple[int, float]] = {}  # the rank and the alpha of each

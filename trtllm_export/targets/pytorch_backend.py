@@ -6,8 +6,8 @@ A version of None stands for any release. Limits of its kernels, such as head si
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
@@ -23,7 +23,6 @@ from trtllm_export.targets.pytorch_classes import (
     LATE_1_3,
     OTHERS,
     OTHERS_AFTER_EARLY_1_3,
-    WITHOUT_ENGINE,
     BackendClass,
 )
 
@@ -49,9 +48,8 @@ class Shortfall:
     right_up_to: int | None = None  # sequences of this many tokens are still right
     mended_in: str | None = None
 
-    @property
-    def advice(self) -> str:
-        return self.remedy or USE_ENGINE
+    def advice(self, has_engine: bool) -> str:
+        return self.remedy or (USE_ENGINE if has_engine else _OTHER_LOADER)
 
     def sentence(self, backend: str) -> str:
         return f"{backend} {self.fact}" + (f" ({self.mended_in} mends that)." if self.mended_in else ".")
@@ -117,13 +115,13 @@ def _order(version: str) -> tuple[float, ...]:
     return (*[*numbers, 0, 0, 0][:3], int(candidates[0]) if candidates else math.inf)
 
 
-def _class_name(document: Mapping[str, Any]) -> str:
+def class_name(document: Mapping[str, Any]) -> str:
     names = document.get("architectures")
     return str(names[0]) if isinstance(names, list) and names else "class named in architectures"
 
 
 def lacks_class(document: Mapping[str, Any], version: str | None) -> bool:
-    name = _class_name(document)
+    name = class_name(document)
     if name in JUDGED or name.startswith(OTHERS):
         return False
     if name.startswith(OTHERS_AFTER_EARLY_1_3):
@@ -138,14 +136,7 @@ def _read(document: Mapping[str, Any], known: BackendClass, label: object) -> tu
 
 def shortfalls(document: Mapping[str, Any], version: str | None, label: object) -> list[Shortfall]:
     """`document` is the content of config.json, and `label` names it in errors."""
-    found = _shortfalls(document, version, label)
-    if _class_name(document).startswith(WITHOUT_ENGINE):
-        return [replace(it, remedy=it.remedy or _OTHER_LOADER) for it in found]
-    return found
-
-
-def _shortfalls(document: Mapping[str, Any], version: str | None, label: object) -> list[Shortfall]:
-    name = _class_name(document)
+    name = class_name(document)
     if lacks_class(document, version):
         return [Shortfall(f"has no {name}")]
     if name not in JUDGED:
@@ -240,9 +231,20 @@ def _rope(config: _Config, known: BackendClass) -> Iterator[Shortfall]:
             yield Shortfall(fact, right_up_to=original)
 
 
-def check_split(document: Mapping[str, Any], label: object, tp: int, pp: int, ep: int, split_attention: bool) -> None:
-    """`split_attention` is false where each rank runs whole attention on requests of its own."""
-    if (known := JUDGED.get(_class_name(document))) is None:
+def check_split(
+    document: Mapping[str, Any],
+    label: object,
+    tp: int,
+    pp: int,
+    ep: int,
+    split_attention: bool,
+    weights_problem: Callable[[int], str | None],
+) -> None:
+    """`split_attention` is false where each rank runs whole attention on requests of its own.
+
+    `weights_problem` says why the stored weights do not suit a TP size that the config allows.
+    """
+    if (known := JUDGED.get(class_name(document))) is None:
         return
     fields, config = _read(document, known, label)
     if pp > (layers := config.num_hidden_layers):
@@ -261,9 +263,9 @@ def check_split(document: Mapping[str, Any], label: object, tp: int, pp: int, ep
         if known.tp_sizes and size not in known.tp_sizes:
             return f"The PyTorch backend runs this class only on {listing(known.tp_sizes)} ranks."
         if not split_attention:
-            return _mlp_problem(config, size, ep)
+            return _mlp_problem(config, size, ep) or weights_problem(size)
         attention = _attention_problem(config, known, size, has_bias) or _undivided(fields, config, known, size)
-        return attention or _mlp_problem(config, size, ep)
+        return attention or _mlp_problem(config, size, ep) or weights_problem(size)
 
     if found := problem(tp):
         sizes = [size for size in range(1, min(config.num_attention_heads, LARGEST_TP) + 1) if not problem(size)]

@@ -172,11 +172,6 @@ JUDGED = {
         _LLAMA | _NO_BIAS, requires=("block_configs",), splits_embedding=False, repeats_kv_heads=False
     ),
 }
-# TensorRT-LLM builds no engine from what this package writes for these.
-WITHOUT_ENGINE = (
-    *("DeciLM", "DeepseekV3", "Glm4Moe", "GptOss", "Llama4", "NemotronH"),
-    *("Olmoe", "Qwen2Moe", "Qwen3Next", "Qwen3_5"),
-)
 
 # The other generating classes, whose settings are left to the backend. A name is matched by how it begins.
 OTHERS = (

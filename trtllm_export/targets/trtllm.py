@@ -25,7 +25,7 @@ _FIXED_QK_EPSILON = 1e-5
 
 def plan_trtllm(plan: Plan, model: Model, split: Split, quantizer: Quantizer | None) -> None:
     for name, stack in model.stacks.items():
-        require_expressible(stack.architecture, "trtllm", stack.spec, model)
+        require_expressible(stack.architecture, "trtllm", stack.spec, model, model.suspects)
         target = stack.architecture.trtllm
         assert target is not None
         check_split(split, [other.spec for other in model.stacks.values()], target.pipeline, model)

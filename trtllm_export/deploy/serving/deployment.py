@@ -12,7 +12,7 @@ from trtllm_export.deploy.tokenizer_files import fitted, read_files, write_files
 from trtllm_export.output.steps import export_digest
 from trtllm_export.runtime.engines.folder import Engine, is_engine, open_engine, read_record
 from trtllm_export.sources.export_folder import checkpoint_in, holds_a_source
-from trtllm_export.sources.tokenizers import open_tokenizer
+from trtllm_export.sources.given_tokenizer import given_tokenizer
 from trtllm_export.storage.documents import json_bytes, read_json
 from trtllm_export.storage.files import DiskFolder, File
 
@@ -29,7 +29,7 @@ class Deployment:
 
     def tokenizer_files(self) -> dict[str, bytes]:
         if self.engine and self.tokenizer is not None:
-            return fitted(open_tokenizer(self.tokenizer), self.path, self.engine.model.vocab_size).files
+            return fitted(given_tokenizer(self.tokenizer), self.path, self.engine.model.vocab_size).files
         if self.engine is None or self.engine.tokenizer is None:
             raise ExportError(f"{self.path} has no tokenizer", "Name one with --tokenizer.")
         return read_files(DiskFolder(self.engine.tokenizer))

@@ -1,15 +1,21 @@
 """Refuse a Hugging Face folder that the PyTorch backend would run wrongly, or find up to what length it is right."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trtllm_export.base.errors import ExportError, listing
 from trtllm_export.deploy.serving.llm_options import LlmOptions
+from trtllm_export.model.tables.loading import built_in_architectures
+from trtllm_export.model.tables.matching import can_express
 from trtllm_export.quant.declared import Quantization
-from trtllm_export.sources.hf.weights import weight_files
+from trtllm_export.sources.fields import Fields
+from trtllm_export.sources.hf.config import describe_hf
+from trtllm_export.sources.hf.quantization import read_quantization
+from trtllm_export.sources.hf.weights import read_hf_weights, weight_files
 from trtllm_export.storage.documents import read_json, typed
 from trtllm_export.storage.files import DiskFolder
 from trtllm_export.targets.pytorch_backend import KV_CACHE_AT_RUN_TIME, check_split, lacks_class, shortfalls
+from trtllm_export.targets.pytorch_quantization import QuantizedFolder
 
 
 class Cap(NamedTuple):
@@ -32,19 +38,41 @@ def check_folder(path: Path, version: str | None, tp: int, pp: int, options: Llm
     backend = f"The PyTorch backend of TensorRT-LLM {version}" if version else "TensorRT-LLM's PyTorch backend"
     found = shortfalls(config, version, file)
     if faults := [it for it in found if it.right_up_to is None]:
-        advice = dict.fromkeys(it.advice for it in faults)
+        advice = dict.fromkeys(it.advice(_has_engine(config, file)) for it in faults)
         raise ExportError(f"{path} would not run rightly", *(it.sentence(backend) for it in faults), *advice)
     _check_quantization(folder)
     _check_weight_files(folder, path)
-    check_split(
-        config,
-        path,
-        options.count("tensor_parallel_size") or tp,
-        options.count("pipeline_parallel_size") or pp,
-        options.count("moe_expert_parallel_size") or 1,
-        split_attention=not options.file.get("enable_attention_dp"),
-    )
+    tp, pp = options.count("tensor_parallel_size") or tp, options.count("pipeline_parallel_size") or pp
+    ep, split_attention = options.count("moe_expert_parallel_size") or 1, not options.file.get("enable_attention_dp")
+    quantized = QuantizedFolder(config, _declared(folder, config))
+    if cause := quantized.kept_mlp_problem(tp=1):
+        raise ExportError(f"{path} would not run", cause, "Quantise the model again, with those linears.")
+    tensors = read_hf_weights(folder).tensors if tp > 1 and quantized.quantization.quant_algo else {}
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+
+    def weights_problem(size: int) -> str | None:
+        outside_experts = size if split_attention else 1
+        problem = quantized.kept_mlp_problem(outside_experts)
+        return problem or quantized.block_problem(shapes, outside_experts, max(size // ep, 1))
+
+    check_split(config, path, tp, pp, ep, split_attention, weights_problem)
     return min((Cap(it.right_up_to, it.sentence(backend)) for it in found if it.right_up_to), default=None)
+
+
+def _has_engine(config: dict[str, Any], label: object) -> bool:
+    try:
+        description = describe_hf(Fields(config, label), built_in_architectures())
+    except ExportError:  # nor could `convert` read it
+        return False
+    assert description.architecture is not None
+    return can_express(description.architecture, "trtllm", description.specs[""])
+
+
+def _declared(folder: DiskFolder, config: dict[str, Any]) -> Quantization:
+    try:
+        return read_quantization(folder, config.get("quantization_config"))
+    except ExportError:  # the backend knows more formats than this package does, and speaks for those itself
+        return Quantization()
 
 
 def _check_quantization(folder: DiskFolder) -> None:

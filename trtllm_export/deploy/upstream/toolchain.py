@@ -19,7 +19,10 @@ IMAGE = "nvcr.io/nvidia/tensorrt-llm/release:1.2.1"
 OLDEST, NEWEST = (0, 20), (1, 2)  # that build engines from these checkpoints
 BANNER = re.compile(r"TensorRT[- ]LLM version: (\d+\.\d+\S*)")
 BESIDE_PYTHON = os.path.dirname(sys.executable)  # searched after PATH, for an environment that was never activated
-USE_HF = "TensorRT-LLM 1.3 and later have no engines: convert with --format hf, and serve that folder."
+USE_HF = (
+    "TensorRT-LLM 1.3 and later have no engines: convert with --format hf, and serve that folder. "
+    "For a model that 1.3 does not run, such as T5, add --docker."
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Choose a model's architecture, and find what a target cannot express."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from trtllm_export.base.errors import ExportError, listing
@@ -38,12 +38,19 @@ def inexpressible(architecture: Architecture, format: str, spec: ModelSpec) -> l
     target = architecture.target(format)
     if target is None or (format == "hf" and spec.stack != "causal"):  # a folder is written from one stack
         return None
-    lost = dict.fromkeys([*unmet_where_present(spec, target.allows), *_lost_settings(target, format, spec)])
     return [
-        *(describe_fact(spec, name) for name in lost),
+        *(describe_fact(spec, name) for name in _lost_facts(target, format, spec)),
         *lost_literals(architecture, format),
         *_foreign_roles(architecture, format, spec),
     ]
+
+
+def can_express(architecture: Architecture, format: str, spec: ModelSpec) -> bool:
+    return inexpressible(architecture, format, spec) == []
+
+
+def _lost_facts(target: Target, format: str, spec: ModelSpec) -> list[str]:
+    return list(dict.fromkeys([*unmet_where_present(spec, target.allows), *_lost_settings(target, format, spec)]))
 
 
 def _lost_settings(target: Target, format: str, spec: ModelSpec) -> list[str]:
@@ -122,13 +129,18 @@ def choose_architecture(spec: ModelSpec, candidates: Sequence[Architecture], hin
     return fitting[scores.index(min(scores))]
 
 
-def require_expressible(architecture: Architecture, format: str, spec: ModelSpec, what: object) -> None:
+def require_expressible(
+    architecture: Architecture, format: str, spec: ModelSpec, what: object, suspects: Mapping[str, str]
+) -> None:
+    """`suspects` has, for each fact that a converter may have got wrong, a note on how to mend it."""
     wrong = inexpressible(architecture, format, spec)
     if wrong == []:
         return
     tool = _TOOLS[format]
-    if wrong is not None:
+    mends = []
+    if wrong and (target := architecture.target(format)):
         cause = f"{tool}'s {architecture.name} class cannot express {listing(wrong, 'and')}."
+        mends = [suspects[name] for name in _lost_facts(target, format, spec) if name in suspects]
     elif spec.stack != "causal":
         cause = f"T5 models are only read in {tool}'s form."
     elif format == "hf":
@@ -136,7 +148,7 @@ def require_expressible(architecture: Architecture, format: str, spec: ModelSpec
         cause = f"{tool} has no class with {describe_facts(spec, facts)}."
     else:
         cause = no_such_target(architecture, format)
-    raise refuse_target(architecture, format, spec, what, cause)
+    raise refuse_target(architecture, format, spec, what, cause, *mends)
 
 
 def no_such_target(architecture: Architecture, format: str) -> str:
@@ -144,10 +156,14 @@ def no_such_target(architecture: Architecture, format: str) -> str:
     return f"The {architecture.name} table states no `{format}` form, so {runner} is not known to compute it."
 
 
-def refuse_target(architecture: Architecture, format: str, spec: ModelSpec, what: object, cause: str) -> ExportError:
-    able = [other for other in TARGETS if other != format and inexpressible(architecture, other, spec) == []]
+def refuse_target(
+    architecture: Architecture, format: str, spec: ModelSpec, what: object, cause: str, *mends: str
+) -> ExportError:
+    able = [other for other in TARGETS if other != format and can_express(architecture, other, spec)]
     advice = f"Use --format {listing(able)}." if able else "No target can. If the config is wrong, mend it with --set."
-    return ExportError(f"{what} cannot be exported as {format}", cause, advice)
+    if mends and able:  # another format would keep what may be a fault
+        advice = f"If it was trained with that setting, use --format {listing(able)}."
+    return ExportError(f"{what} cannot be exported as {format}", cause, *mends, advice)
 
 
 def describe_facts(spec: ModelSpec, names: Sequence[str]) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtllm_export.base.errors import ExportError, listing
-from trtllm_export.base.options import PathArg
 from trtllm_export.model.spec import ModelSpec
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.model.tables.slots import EMBEDDING, HEAD, entries
@@ -15,7 +14,7 @@ from trtllm_export.sources.hf.quantization import dequantized, read_quantization
 from trtllm_export.sources.hf.t5 import describe_t5
 from trtllm_export.sources.hf.weights import read_hf_weights
 from trtllm_export.sources.source import Contents, Document, Source
-from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer, open_tokenizer
+from trtllm_export.sources.tokenizers import NoTokenizer, Tokenizer
 from trtllm_export.sources.tokenizers.folders import VOCABULARY_FILES, read_folder
 from trtllm_export.sources.tokenizers.generation import read_generation
 from trtllm_export.storage.documents import read_json
@@ -72,8 +71,8 @@ class HuggingFace(Source):
         tensors = _under_table_names(stored, description.architecture, description.specs[""])
         return Contents(description, weights, tensors, "hf")
 
-    def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
-        tokenizer = read_folder(self.tokenizer_folder) if override is None else open_tokenizer(override)
+    def find_tokenizer(self, document: Document, override: Tokenizer | None) -> Tokenizer:
+        tokenizer = read_folder(self.tokenizer_folder) if override is None else override
         if tokenizer is None:
             raise NoTokenizer.because(self.folder, f"It has no {listing(VOCABULARY_FILES)}.")
         if isinstance(vocab := document.get("vocab_size"), int):

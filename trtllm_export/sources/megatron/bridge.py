@@ -2,7 +2,6 @@
 
 import re
 
-from trtllm_export.base.options import PathArg
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes
 from trtllm_export.sources.megatron.base import MegatronSource, counts_steps
@@ -37,7 +36,7 @@ class Bridge(MegatronSource):
     def describe(self, fields: Fields, document: Document, shapes: Shapes) -> Description:
         return describe_core(fields, [fields.get("_target_", str, "")], shapes)
 
-    def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
+    def find_tokenizer(self, document: Document, override: Tokenizer | None) -> Tokenizer:
         return find_named_tokenizer(read_bridge_section(document, self.folder), document, self.folder, override)
 
     def find_generation(self, document: Document) -> Document:

@@ -45,7 +45,7 @@ def read_experts(fields: Fields, settings: Facts, shapes: Shapes, description: D
     }
     may_be_mixtral = not (shared or settings["qk_norm"]) and found["scoring"] == "softmax"
     if may_be_mixtral and not found["renormalised"]:
-        description.notes.append(
+        description.suspects["renormalised"] = (
             "moe_router_pre_softmax is true, which NeMo 2.0 to 2.3 wrongly wrote when importing Mixtral. If the model "
             "was imported and not trained since, pass --set moe_router_pre_softmax=false."
         )

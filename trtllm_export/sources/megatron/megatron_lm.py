@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from trtllm_export.base.errors import ExportError
-from trtllm_export.base.options import PathArg
 from trtllm_export.model.spec import Positive
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields, unlisted
@@ -134,7 +133,7 @@ class MegatronLM(MegatronSource):
             description.notes += _notes_on_ignored_flags(fields)
         return description
 
-    def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
+    def find_tokenizer(self, document: Document, override: Tokenizer | None) -> Tokenizer:
         if "tokenizer_type" in document["args"]:
             document = {"tokenizer": section_from_args(document["args"])}
         return find_named_tokenizer(read_bridge_section(document, self.folder), document, self.folder, override)

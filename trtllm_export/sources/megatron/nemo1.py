@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtllm_export.base.errors import ExportError
-from trtllm_export.base.options import PathArg
 from trtllm_export.model.tables.schema import Architecture
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron.base import MegatronSource, predates_mcore
@@ -58,7 +57,7 @@ class Nemo1(MegatronSource):
             )
         return contents
 
-    def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
+    def find_tokenizer(self, document: Document, override: Tokenizer | None) -> Tokenizer:
         return find_named_tokenizer(read_nemo1_section(document, self.folder), document, self.folder, override)
 
     def find_generation(self, document: Document) -> Document:

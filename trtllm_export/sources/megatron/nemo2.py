@@ -3,7 +3,6 @@
 from typing import Any
 
 from trtllm_export.base.errors import ExportError
-from trtllm_export.base.options import PathArg
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.megatron import classes
 from trtllm_export.sources.megatron.base import MegatronSource, counts_steps
@@ -46,7 +45,7 @@ class Nemo2(MegatronSource):
     def describe(self, fields: Fields, document: Document, shapes: Shapes) -> Description:
         return describe_core(fields, _class_names(fields, document), shapes)
 
-    def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
+    def find_tokenizer(self, document: Document, override: Tokenizer | None) -> Tokenizer:
         return find_named_tokenizer(
             read_nemo2_section(document, self.tokenizer_folder), document, self.tokenizer_folder, override
         )

@@ -1,6 +1,5 @@
 """Finding the tokenizer of a checkpoint. Whatever paths its config names, only its own files are read."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,6 @@ from trtllm_export.sources.tokenizers.byte_level import TekkenVocabulary
 from trtllm_export.sources.tokenizers.folders import (
     bare_tokenizer,
     open_hub_tokenizer,
-    open_tokenizer,
     read_folder,
     read_vocabulary,
 )
@@ -33,10 +31,10 @@ LIBRARIES = ("huggingface", "sentencepiece", "megatron", "tiktoken")
 
 
 def find_named_tokenizer(
-    section: Section, document: Mapping[str, Any], folder: Folder, override: str | os.PathLike[str] | None
+    section: Section, document: Mapping[str, Any], folder: Folder, override: Tokenizer | None
 ) -> Tokenizer:
     """The tokenizer that a NeMo or Bridge config names, with what the config adds to it."""
-    tokenizer = _find_stored(section, folder) if override is None else open_tokenizer(override)
+    tokenizer = _find_stored(section, folder) if override is None else override
     apply_additions(tokenizer, section, document, folder)
     return tokenizer
 

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from trtllm_export.base.errors import ExportError
-from trtllm_export.base.options import PathArg
 from trtllm_export.model.spec import ModelSpec
 from trtllm_export.model.split import Split
 from trtllm_export.model.tables.schema import Architecture, Target
 from trtllm_export.model.tables.slots import EMBEDDING, HEAD, entries
 from trtllm_export.sources.fields import Fields
 from trtllm_export.sources.source import Contents, Description, Document, Source
-from trtllm_export.sources.tokenizers import Tokenizer, open_tokenizer
+from trtllm_export.sources.tokenizers import Tokenizer
 from trtllm_export.sources.tokenizers.generation import read_generation, read_settings
 from trtllm_export.sources.trtllm.checkpoint import TrtllmCheckpoint, read_trtllm_checkpoint
 from trtllm_export.sources.trtllm.config import STACKS, ModelConfig
@@ -104,8 +103,8 @@ class Trtllm(Source):
     def _is_our_export(self) -> bool:
         return str(read_settings(self.folder.file("export.json")).get("producer")).startswith("trtllm-export")
 
-    def find_tokenizer(self, document: Document, override: PathArg | None) -> Tokenizer:
-        return stored_tokenizer(self.as_stored()) if override is None else open_tokenizer(override)
+    def find_tokenizer(self, document: Document, override: Tokenizer | None) -> Tokenizer:
+        return stored_tokenizer(self.as_stored()) if override is None else override
 
     def find_generation(self, document: Document) -> Document:
         return read_generation(self.folder.folder("tokenizer") or self.folder, document)
