@@ -127,8 +127,6 @@ def test_keep_spares_all_that_is_fused_with_what_it_names(original, exported):
         (DENSE, "--quantize fp8 --pp 2 --keep layers.0", ["layers 0 and 1 differently", "--pp"]),
         (DENSE, "--quantize fp8 --pp 2 --keep layers.1.mlp", ["layers 0 and 1 differently"]),
         (DENSE, "--quantize int4 --tp 2 --keep down_proj", ["mlp.down, whose bias", "--tp"]),
-        (DENSE, "--quantize nvfp4 --format hf --keep gate_proj", ["layers.0.mlp.gate_proj is 16-bit", "--keep"]),
-        (DENSE, "--quantize nvfp4 --format hf --keep layers.1", ["layers.1.mlp.gate_proj is 16-bit"]),
         (DENSE, "--method gptq", ["--quantize"]),
         ("llama", "--quantize fp8-block --format hf", ["64 inputs", "multiple of 128", "--quantize fp8,"]),
         ("llama", "--quantize int4 --tp 2", ["multiple of 128", "smaller --tp"]),

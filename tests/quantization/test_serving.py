@@ -51,11 +51,14 @@ def test_a_large_fp8_llama_with_a_16_bit_mlp_runs_on_one_rank_or_unfused(foreign
     assert check(folder, 2) is None
 
 
-def test_another_tools_nvfp4_llama_with_a_16_bit_mlp_is_refused(foreign):
-    file = foreign(DENSE, "nvfp4", format="hf", method="round") / "hf_quant_config.json"
-    file.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["model.layers.0*"]}}))
+@pytest.mark.parametrize("keep", ["gate_proj", "layers.1"])
+def test_an_nvfp4_llama_with_a_16_bit_mlp_is_written_with_a_note_but_not_served(original, tmp_path, keep):
+    conversion = convert(
+        original("llama"), tmp_path / "out", format="hf", quantize="nvfp4", method="round", keep=[keep]
+    )
+    assert any("gate_proj is 16-bit" in note for note in conversion.notes)
     with pytest.raises(ExportError, match="would not run"):
-        check(file.parent, 1)
+        check(conversion.out, 1)
 
 
 @pytest.mark.parametrize(("keep", "fails"), [("layers.0.mlp", True), ("layers.0", False), ("shared_experts", False)])

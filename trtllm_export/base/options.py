@@ -75,3 +75,8 @@ def format_of(out: PathArg) -> Format:
 def select(options: Mapping[str, Any], kind: Any) -> Any:
     """The options that belong to the TypedDict `kind`."""
     return {name: value for name, value in options.items() if name in kind.__annotations__}
+
+
+def method_of(options: Mapping[str, Any]) -> str:
+    """Of quantising."""
+    return str(options.get("method") or ("gptq" if options.get("quantize") in ("nvfp4", "int4") else "round"))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trtllm_export.quant.grids import Grid
-from trtllm_export.quant.schemes import Nvfp4, Scheme
+from trtllm_export.quant.schemes import INT4_TRIAL_STEP, Nvfp4, Scheme
 from trtllm_export.runtime.rounding import nearest_, nearest_scales_
 
 _COLUMNS = 128  # whose errors are passed on to the rest in one product
@@ -22,7 +22,7 @@ _CACHED_VALUES = 1 << 17
 # A block's scale is tried at these multiples of the one that just holds its largest value. Below 1 that value is
 # clipped. Above 1, FP4's finer steps near zero take the place of its coarse one between 4 and 6.
 _FP4_TRIALS = [2 ** (step / 8) for step in range(-1, 7)]
-_INTEGER_TRIALS = [1 - step * 0.05 for step in range(7)]
+_INTEGER_TRIALS = [1 - step * INT4_TRIAL_STEP for step in range(7)]
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trtllm_export.base.arguments import normalises_arguments
 from trtllm_export.base.errors import ExportError, needs_extra
 from trtllm_export.base.limits import MAX_KL
-from trtllm_export.base.options import PathArg, Progress, SourceOptions, check_options
+from trtllm_export.base.options import PathArg, Progress, SourceOptions, check_options, method_of
 from trtllm_export.output.manifest import Manifest, check_files, read_manifest
 from trtllm_export.runtime.engines.folder import is_engine, read_record
 from trtllm_export.runtime.errors import Unloadable
@@ -125,16 +125,12 @@ def _compare(
             or any(side.source and side.source.merged for side in (opened, original)),
             model_is_export=is_export,
             original_is_export=exported is not None,
-            method=_method(recorded) if manifest else None,
+            method=method_of(recorded) if manifest else None,
             calibration=partial(_calibration_rows, recorded.get("calibration"))
             if knows_text and recorded.get("quantize") == "nvfp4"
             else None,
         )
         verifier.check_model(opened, history, progress)
-
-
-def _method(recorded: dict[str, Any]) -> str:
-    return str(recorded.get("method") or ("gptq" if recorded.get("quantize") in ("nvfp4", "int4") else "round"))
 
 
 def _calibration_rows(path: PathArg | None, codec: Codec, sizes: Sizes) -> list[list[int]]:

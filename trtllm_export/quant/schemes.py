@@ -169,6 +169,9 @@ class Mxfp4(Scheme):
         return scales
 
 
+INT4_TRIAL_STEP = 0.05  # `--method gptq` shrinks the scale that just holds a block by multiples of this
+
+
 @dataclass(frozen=True)
 class Int4(Scheme):
     """Weights only, with no zero point."""

@@ -26,6 +26,7 @@ from trtllm_export.runtime.reference.stack import ReferenceRunner, ReferenceStac
 from trtllm_export.runtime.tensors import Tensors, file_tensors, planned_tensors, stored_tensors
 from trtllm_export.sources import hub
 from trtllm_export.sources.checkpoint import Checkpoint, open_checkpoint
+from trtllm_export.sources.given_tokenizer import given_tokenizer
 from trtllm_export.sources.hf.peft_folder import Peft
 from trtllm_export.sources.hf.quantization import read_quantization
 from trtllm_export.sources.hf.weights import read_hf_weights
@@ -173,7 +174,7 @@ def folder_tokenizer(path: Place, options: SourceOptions) -> Tokenizer | None:
     if options.get("no_tokenizer"):
         return None
     if override := options.get("tokenizer"):
-        return open_tokenizer(override)
+        return given_tokenizer(override)
     try:
         checkpoint = open_trtllm_checkpoint(path)  # a .qnemo keeps its tokenizer in one of NeMo's ways
         return stored_tokenizer(checkpoint) if checkpoint and checkpoint.format == "qnemo" else open_tokenizer(path)

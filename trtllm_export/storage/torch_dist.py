@@ -13,7 +13,17 @@ from trtllm_export.base.errors import ExportError, damaged
 from trtllm_export.storage.blobs import Handle
 from trtllm_export.storage.files import File, Folder
 from trtllm_export.storage.pickles import is_inert, load_pickle, parsing
-from trtllm_export.storage.tensors import SMALL_CHUNK, Chunk, Placement, Shape, Storage, StoredTensor, Weights, as_shape, dense_strides
+from trtllm_export.storage.tensors import (
+    SMALL_CHUNK,
+    Chunk,
+    Placement,
+    Shape,
+    Storage,
+    StoredTensor,
+    Weights,
+    as_shape,
+    dense_strides,
+)
 from trtllm_export.storage.torch_zip import Framing, TorchFile, ends_of
 
 _LOST_INDEX = "It is a hidden file, which `cp *` and some uploads leave behind. Copy the whole folder again."

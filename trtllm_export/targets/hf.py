@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from trtllm_export.base.errors import ExportError, listing
+from trtllm_export.base.errors import listing
 from trtllm_export.model.facts import with_settings
 from trtllm_export.model.stacks import Model, Stack
 from trtllm_export.model.tables.configs import write_config
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 SHARD_BYTES = 5_000_000_000
 _BACKEND = "TensorRT-LLM 1.3's PyTorch backend"
+_REFUSED_THERE = "So serve, triton and bench refuse the folder there, though it is right for other loaders."
 
 
 def plan_hf(plan: Plan, model: Model, quantizer: Quantizer | None) -> None:
@@ -38,7 +39,7 @@ def plan_hf(plan: Plan, model: Model, quantizer: Quantizer | None) -> None:
     config = dict(sorted(config.items()))
     plan.documents |= quantizer.hf_documents(config) if quantizer else {"config.json": config}
     if quantizer:
-        _check_kept(plan, model)
+        _note_kept_mlps(plan)
     wanted = unsplit_entries(stack, "hf")
     tensors = planned_tensors(
         stack, wanted, plan.dtype, quantizer, format="hf", zero_centered=target.zero_centered, float32=target.float32
@@ -46,14 +47,13 @@ def plan_hf(plan: Plan, model: Model, quantizer: Quantizer | None) -> None:
     _shard(plan, tensors)
 
 
-def _check_kept(plan: Plan, model: Model) -> None:
+def _note_kept_mlps(plan: Plan) -> None:
     """It goes by the class that is written, which may not be the source's."""
     declared = msgspec.convert(plan.documents["hf_quant_config.json"]["quantization"], Quantization)
     folder = QuantizedFolder(plan.documents["config.json"], declared)
     if cause := folder.kept_mlp_problem(tp=1):
-        advice = "Give a pattern that leaves out gate_proj and up_proj, or choose another --quantize."
-        raise ExportError(f"{model} cannot be exported with this --keep", cause, advice)
-    if cause := folder.kept_mlp_problem(tp=2):
+        plan.notes.append(f"{cause} {_REFUSED_THERE} To serve it, keep no gate_proj or up_proj.")
+    elif cause := folder.kept_mlp_problem(tp=2):
         plan.notes.append(cause)
 
 
@@ -85,7 +85,7 @@ def _note(shortfall: Shortfall, has_engine: bool) -> str:
     if shortfall.right_up_to:
         outcome = f"So serve, triton and bench limit sequences to {shortfall.right_up_to:,} tokens there."
     else:
-        outcome = "So serve, triton and bench refuse the folder there, though it is right for other loaders."
+        outcome = _REFUSED_THERE
     advice = f" {shortfall.advice(has_engine)}" if has_engine or shortfall.remedy else ""
     return f"{shortfall.sentence(_BACKEND)} {outcome}{advice}"
 

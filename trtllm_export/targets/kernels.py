@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from trtllm_export.base.errors import ExportError, listing
-from trtllm_export.base.options import TargetOptions
+from trtllm_export.base.options import TargetOptions, method_of
 from trtllm_export.model.facts import facts_at
 from trtllm_export.model.nemo_names import NEMO_FIELDS
 from trtllm_export.model.sites import Site, sites_of
@@ -29,7 +29,6 @@ _SCHEMES: dict[str | None, list[Scheme | None]] = {
     "int8": [None],
     None: [None],
 }
-_FOUR_BITS = ("nvfp4", "int4")
 _EXPERTS_ONLY = "GptOssForCausalLM"  # its loader takes NVFP4 experts beside 16-bit attention, and nothing else of ours
 # By class and mode, the sites whose tensors the PyTorch backend cuts up as if each row had its own bytes and scales.
 _CUT_BY_ROWS: dict[tuple[str, str | None], tuple[str, ...]] = {
@@ -57,7 +56,7 @@ def choose_recipe(model: Model, plan: Plan, split: Split, options: TargetOptions
         smaller = " Or try a smaller --tp." if split.tp > 1 else ""
         raise ExportError(f"{model} cannot be exported with {option}", cause, advice + smaller)
     scheme = next(scheme for scheme in _SCHEMES[mode] if not scheme or not linears.size_problem(scheme))
-    compensated = (options.get("method") or ("gptq" if mode in _FOUR_BITS else "round")) == "gptq"
+    compensated = method_of(options) == "gptq"
     sites = [site for site in linears.sites if mode and _takes(scheme, site, stack)]
     kv_cache = bool(options.get("kv_cache"))
     recipe = Recipe(stack, plan.format, plan.dtype, store, scheme, compensated, kv_cache, sites, linears.stacked)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trtllm_export.quant.schemes import Int4, Scheme
+from trtllm_export.quant.schemes import INT4_TRIAL_STEP, Int4, Scheme
 from trtllm_export.runtime.rounding import nearest_
 from trtllm_export.runtime.weights import Piece
 from trtllm_export.storage.reading import read_tensor
@@ -26,7 +26,6 @@ _LEAST_NOISE = 2**-12
 _MOST_NOISE = 8 * _ROUNDING  # a quantiser that works in 16 bits rounds several times; GPTQ moves values far more
 _NOISE_MARGIN = 3
 _SUSPECTS = 2  # matrices that may break a rule. If more do, it is not this quantiser's rule
-_TRIAL_STEP = 0.05  # `--method gptq` shrinks the scale that just holds a block by multiples of this
 _SMALLEST_HALF = torch.finfo(torch.float16).smallest_normal
 _TRIED_SHARE = 0.98  # of a matrix's blocks, which shows that it did. Chance gives half of that at most
 
@@ -165,7 +164,7 @@ def _hold_to_tried_scales(matrices: list[LossyComparison], smoothed: bool, noise
         doubt = rows.doubt + noise + _LEAST_NOISE
         least, most = ((shares * it).unflatten(1, (-1, scheme.block[1])).amax(-1) for it in (1 - doubt, 1 + doubt))
         # The scale is between 1 / most and 1 / least of the one that just holds the block. Is a trial between those?
-        largest_trial = (1 / least / _TRIAL_STEP).floor().mul_(_TRIAL_STEP).clamp_max_(1)
+        largest_trial = (1 / least / INT4_TRIAL_STEP).floor().mul_(INT4_TRIAL_STEP).clamp_max_(1)
         # float16 holds a scale only roughly where it is tiny, and such a block is lost beside the others anyway.
         return torch.where(rows.steps[:, :: scheme.block[1]] > _SMALLEST_HALF, 1 / most - largest_trial, torch.nan)
 
