@@ -85,8 +85,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Importing makes many objects and no garbage, and exiting frees everything anyway.
-    gc.set_threshold(100_000)
+    # Importing and planning make many objects and no garbage, and exiting frees everything anyway.
+    gc.set_threshold(1_000_000)
     try:
         cli(prog_name="trtllm-export")
     finally:

@@ -107,7 +107,7 @@ def read_torch_dist(folder: Folder, reason_to_skip: Callable[[str], str | None])
         entries = index.state["state_dict_metadata"]
         weights.ignored = {name: reason for name in entries if (reason := reason_to_skip(name))}
         places = {
-            (key.fqn, as_shape(key.offset or ())): place
+            (key.fqn, tuple(key.offset or ())): place
             for key, place in index.state["storage_data"].items()
             if key.fqn not in weights.ignored
         }

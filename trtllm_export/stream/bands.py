@@ -78,11 +78,20 @@ class BandReader(Reader):
                 for tile in tiles:
                     bits = room[len(rows) * tile.columns.start : len(rows) * tile.columns.stop].reshape(len(rows), -1)
                     storage, start = self.read_tile(tile, rows.start, bits)
-                    spans, crc = self.seen[storage], None
-                    if start is not None and storage.crc is not None and not storage.verified:
-                        add_span(spans, start, bits.nbytes, crc := crc32(bits.data))
-                    blocks.append(BandTile(tile.columns, bits, crc))
+                    blocks.append(BandTile(tile.columns, bits, self._note_checksum(storage, start, bits)))
                 yield Band(rows, blocks)
+
+    def _note_checksum(self, storage: Storage, start: int | None, bits: Array) -> int | None:
+        """Returns the CRC-32 of `bits`, if it is needed to verify their storage."""
+        if storage.crc is None or storage.verified:
+            return None
+        spans = self.seen[storage]  # one that stays empty has the storage read again, to be verified
+        if start is None:
+            return None
+        add_span(spans, start, bits.nbytes, crc := crc32(bits.data))
+        if spans[-1] == (0, storage.file.size, storage.crc):
+            storage.verified = True
+        return crc
 
     def _prepare(self, update: Update) -> None:
         low_rank, magnitudes = update.low_rank, update.magnitudes

@@ -11,7 +11,7 @@ from trtllm_export.stream.sinks import Sink
 
 # Writes end at multiples of this, so that the kernel takes whole runs of pages for them. Longer runs are no quicker,
 # and a virtual machine is slow to supply them.
-_WRITE_GRID = 1 << 19
+_WRITE_GRID = 1 << 20
 _fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate64", None)
 
 
