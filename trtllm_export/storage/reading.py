@@ -84,10 +84,15 @@ def locate_rows(tile: Tile, first_row: int) -> tuple[Storage, int, tuple[int, in
 
 def read_tensor(tensor: StoredTensor) -> Array:
     """The whole tensor, in its own dtype, with its checksums verified."""
+    return read_bits(tensor).view(numpy_dtype(tensor.dtype))
+
+
+def read_bits(tensor: StoredTensor) -> Array:
+    """The same as unsigned integers, which spares importing ml_dtypes."""
     bits = np.empty(tensor.shape, bits_of(tensor.dtype))
     with Reader() as reader:
         _fill(reader, tensor, bits)
-    return bits.view(numpy_dtype(tensor.dtype))
+    return bits
 
 
 def _fill(reader: Reader, tensor: StoredTensor, bits: Array) -> None:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from isal.isal_zlib import crc32
+from msgspec.structs import replace
 
 from trtllm_export.base.dtypes import DTYPES, bits_of
 from trtllm_export.base.errors import ExportError
@@ -229,7 +230,7 @@ def _gathered(reader: BandReader, view: View, dtype: str) -> Array:
     """In a buffer. Checksums are left to the reader's owner, since a band is only a small part of a storage."""
     out = buffer("unencoded", (view.height, view.width), dtype)
     rendered = (it for tensor, parts in _by_tensor(view).items() for it in _rendered_by(reader, tensor, parts, dtype))
-    return _placed(rendered, view, dtype, out)
+    return _placed(rendered, view, out)
 
 
 def cut(whole: range, length: int) -> Iterator[range]:
@@ -258,10 +259,27 @@ def _by_tensor(view: View) -> dict[StoredTensor, list[Part]]:
 
 
 def _rendered_by(reader: BandReader, tensor: StoredTensor, parts: list[Part], dtype: str) -> _Rendered:
-    for band in reader.bands(tensor, parts, range(tensor.matrix_shape[0])):
-        for part in parts:
-            if rows := overlap(band.rows, part.rows):
-                yield part, rows.start - part.rows.start, reader.render(band, part, rows, dtype)[0]
+    runs = _side_by_side(parts)
+    for band in reader.bands(tensor, [whole for whole, _ in runs], range(tensor.matrix_shape[0])):
+        for whole, members in runs:
+            if rows := overlap(band.rows, whole.rows):
+                bits, left = reader.render(band, whole, rows, dtype)[0], whole.columns.start
+                bits = _for_reading_by_columns(bits, dtype) if whole.transposed else bits
+                for part in members:
+                    yield part, rows.start - part.rows.start, bits[:, part.columns.start - left : part.columns.stop - left]
+
+
+def _side_by_side(parts: list[Part]) -> list[tuple[Part, list[Part]]]:
+    """Those that adjoin in the source, as a transposed tensor's heads do, with the one part that they make there."""
+    runs: list[tuple[Part, list[Part]]] = []
+    for part in sorted(parts, key=lambda part: (part.rows.start, part.columns.start)):
+        whole, members = runs[-1] if runs else (part, [])
+        is_alike = replace(whole, columns=part.columns, top=part.top, left=part.left) == part
+        if is_alike and whole.columns.stop == part.columns.start:
+            runs[-1] = replace(whole, columns=range(whole.columns.start, part.columns.stop)), [*members, part]
+        else:
+            runs.append((part, [part]))
+    return runs
 
 
 def _rendered(view: View, dtype: str) -> _Rendered:
@@ -274,16 +292,15 @@ def _rendered(view: View, dtype: str) -> _Rendered:
 def assemble(view: View, dtype: str, out: Array | None = None) -> Array:
     """The whole view in memory, as bits of `dtype`, with its sources' checksums verified."""
     out = np.empty((view.height, view.width), bits_of(dtype)) if out is None else out
-    return _placed(_rendered(view, dtype), view, dtype, out)
+    return _placed(_rendered(view, dtype), view, out)
 
 
-def _placed(rendered: _Rendered, view: View, dtype: str, out: Array) -> Array:
+def _placed(rendered: _Rendered, view: View, out: Array) -> Array:
     if sum(len(part.rows) * len(part.columns) for part in view.parts) < out.size:
         out.fill(0)
     for part, top, bits in rendered:
         place = out[part.top :: part.spacing[0], part.left :: part.spacing[1]]
-        if part.transposed:
-            place, bits = place.T, _for_reading_by_columns(bits, dtype)
+        place = place.T if part.transposed else place
         place[top : top + len(bits), : len(part.columns)] = bits
     return out
 

@@ -19,7 +19,7 @@ from trtllm_export.base.dtypes import DTYPES
 from trtllm_export.model.views import Part, View, one_below_another
 from trtllm_export.storage.checksums import Span, add_span
 from trtllm_export.storage.tensors import Locator, Storage, StoredTensor, overlap
-from trtllm_export.stream.bands import BandReader, assemble, cut
+from trtllm_export.stream.bands import BAND_BYTES, BandReader, assemble, cut
 from trtllm_export.stream.buffers import buffer
 from trtllm_export.stream.sinks import Sink
 from trtllm_export.stream.threads import thread_count
@@ -111,8 +111,12 @@ class Assembly(NamedTuple):
         rest = assemble(view, self.dtype, buffer("assembled", (view.height, view.width), self.dtype))
         for file, offset, content in self.pieces:
             block, rest = rest[: content.height], rest[content.height :]
-            sinks[file].write(offset, block)
-            outcome.written.append((file, [Span(offset, block.nbytes, crc32(block.data))]))
+            data, spans = block.reshape(-1).view("u1"), list[Span]()
+            for start in range(0, len(data), BAND_BYTES):  # each is fetched into the cache once for both
+                band = data[start : start + BAND_BYTES]
+                add_span(spans, offset + start, len(band), crc32(band.data))
+                sinks[file].write(offset + start, band)
+            outcome.written.append((file, spans))
         return outcome
 
 
