@@ -1,6 +1,6 @@
-"""Today's families as Megatron-Bridge saves them, at TP 2: a chunk for each layer, expert and rank."""
+"""Today's families as Megatron-Bridge saves them, at TP 2 with expert parallelism, which leaves each expert whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import yaml
@@ -27,6 +27,7 @@ class Family:
     layers: list[dict]  # the shapes of each layer's tensors
     final_norm: str = "decoder.final_layernorm.weight"
     stacked: bool = False  # the layers, along a first axis
+    expert_tp: int = 1
 
     def shapes(self):
         table = self.config["vocab_size"], self.config["hidden_size"]
@@ -39,10 +40,11 @@ class Family:
     def cuts(self, name, shape):
         leading = (self.stacked and name.startswith("decoder.layers.")) + (EXPERTS in name)
         parts = [*shape[:leading], *(1 for _ in shape[leading:])]
+        ranks = self.expert_tp if EXPERTS in name else TP
         if name.endswith(_BY_COLUMNS):
-            parts[-1] = TP
+            parts[-1] = ranks
         elif not any(word in name for word in _WHOLE):
-            parts[leading] = 2 * TP if "linear_fc1" in name and self.config["gated_linear_unit"] else TP
+            parts[leading] = 2 * ranks if "linear_fc1" in name and self.config["gated_linear_unit"] else ranks
         return [[size * index // count for index in range(count + 1)] for size, count in zip(shape, parts, strict=True)]
 
 
@@ -169,6 +171,7 @@ def gpt_oss(layers=3, hidden=2880, experts=16, ffn=2880, vocab=49152):
 FAMILIES = {
     "hybrid": hybrid(),
     "latent": latent(),
+    "latent-expert-tp2": replace(latent(), expert_tp=2),
     "gpt-oss": gpt_oss(),
     "gpt-oss-2048": gpt_oss(hidden=2048, ffn=2048, experts=32),  # rows of a power of two are the hardest to transpose
     "wide-experts": gpt_oss(layers=2, hidden=5120, ffn=8192, experts=4),  # Llama 4's, which are cut to be transposed

@@ -22,7 +22,7 @@ MODELS = {
     "160-layers": replace(LLAMA_1B, layers=160),
     "64-layers": replace(LLAMA_1B, layers=64),
     "small": Model(layers=14, hidden=1792, heads=28, kv_heads=4, head_size=64, ffn=6400, vocab=100_000),
-    "large": Model(layers=12, hidden=3584, heads=28, kv_heads=4, head_size=128, ffn=11008, vocab=100_000),
+    "large": Model(layers=10, hidden=3584, heads=28, kv_heads=4, head_size=128, ffn=11008, vocab=72_000),
     "wide-vocabulary": Model(vocab=250_000),
 }
 INDEXES = {  # the model, and the TP at which it was saved

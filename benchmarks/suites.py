@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager, nullcontext
 from itertools import product
 
-from benchmarks.timing import TOOL, Run, alternate, remove, table
+from benchmarks.timing import TOOL, Run, alternate, remove, size_of, table
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The history of the bicycle begins"
@@ -60,8 +60,8 @@ class Suites:
     def converting(self, source, *flags):
         return [*TOOL, "convert", source, "-o", self.out, "--no-tokenizer", *flags]
 
-    def race(self, *commands, cold=(), rounds=None, warm_up=True):
-        return alternate(commands, rounds or self.options.rounds, self.out, cold, warm_up)
+    def race(self, *commands, rounds=None, **options):
+        return alternate(commands, rounds or self.options.rounds, self.out, **options)
 
     def copying(self, path):
         return ["cp", "-r", "--reflink=never", path, self.out]
@@ -69,7 +69,8 @@ class Suites:
     def beside_cp(self, source, *flags, others=(), cold=False):
         """Ours, `cp -r` of the same output, and any others."""
         with self.exported(source, "--no-tokenizer", *flags) as kept:
-            return self.race(self.converting(source, *flags), self.copying(kept), *others, cold=[source, kept] * cold)
+            commands = self.converting(source, *flags), self.copying(kept), *others
+            return self.race(*commands, cold=[source, kept]) if cold else self.race(*commands, writes=size_of(kept))
 
     def convert(self):
         """Each --source at each --tp and --dtype, beside cp and the --peer."""
@@ -91,7 +92,7 @@ class Suites:
                 measure(source)
 
     def paths(self):
-        """Every form of source to every format, and the casts and merges, at 2 GB and 5 GB."""
+        """Every form of source to every format, and the casts and merges, at 2 GB and 4 GB."""
         for size in ("small", "large"):
             row = table(f"paths, {size}: time over cp's, and peak", "Source", *TARGETS)
             for name, (form, flags) in SOURCES.items():
@@ -105,7 +106,7 @@ class Suites:
             with self.made(f"{size}/float32") as source:
                 for dtype in ("bfloat16", "float16"):
                     commands = (self.converting(source, *target, "--dtype", dtype) for target in TARGETS.values())
-                    *runs, cp = self.race(*commands, self.copying(source))
+                    *runs, cp = self.race(*commands, self.copying(source), writes=size_of(source))
                     row(f"float32 to {dtype}, over cp of the input", *(brief(run, cp) for run in runs))
         row = table("paths, others", "Case", "Ours", "Peak", "Baseline", "Ours / baseline", "The baseline is")
         with self.made("small/gzip") as source:
@@ -113,7 +114,8 @@ class Suites:
             row("gzip", *against(*self.race(self.converting(source), gunzip, warm_up=False)), "gzip -dc")
         with self.made("1b/fp8") as source:
             plain = self.converting(source, "--format", "hf")
-            *runs, baseline = self.race(*([*plain, "--quantize", mode] for mode in ("fp8", "fp8-block")), plain)
+            commands = ([*plain, "--quantize", mode] for mode in ("fp8", "fp8-block"))
+            *runs, baseline = self.race(*commands, plain, writes=size_of(source))
             for name, run in zip(("fp8, from stored scales", "fp8-block"), runs, strict=True):
                 row(name, *against(run, baseline), "the plain export")
 
@@ -137,7 +139,7 @@ class Suites:
     def families(self):
         """A hybrid, 256 experts with latent attention, and GPT-OSS, at 3 GB; and verify on one layer of 6 GB."""
         row = table("families", "Case", "Ours", "Peak", "cp", "Ours / cp")
-        for name in ("hybrid", "latent", "gpt-oss", "gpt-oss-2048", "wide-experts"):
+        for name in ("hybrid", "latent", "latent-expert-tp2", "gpt-oss", "gpt-oss-2048", "wide-experts"):
             with self.made(name) as source:
                 row(name, *against(*self.beside_cp(source, "--format", "hf")))
         with self.made("one-wide-layer") as source, self.exported(source, "--no-tokenizer", "--format", "hf") as kept:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 TOOL = [str(Path(sys.executable).with_name("trtllm-export"))]
+_SPARE_BYTES = 2_500_000_000
 
 
 @dataclass
@@ -51,13 +52,31 @@ def evict(*paths):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def alternate(commands, rounds, out, cold=(), warm_up=True):
-    """One round to warm up, then `rounds` in which the commands take turns. `out` is deleted after each."""
+def size_of(path):
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def touch_free_memory(size):
+    """A virtual machine's host takes free pages back within seconds, and is ten times slower to supply them again.
+
+    Whichever command met such pages would lose, by chance. So enough are used and freed just before each one.
+    """
+    script = f"import numpy; numpy.empty({size + _SPARE_BYTES}, 'u1')[::4096] = 1"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def alternate(commands, rounds, out, cold=(), warm_up=True, writes=0):
+    """One round to warm up, then `rounds` in which the commands take turns. `out` is deleted after each.
+
+    `writes` is how many bytes a command puts into the page cache.
+    """
     runs = [Run(command) for command in commands]
     os.sync()  # or the writing back of the inputs competes with the first rounds
     for number in range(0 if warm_up else 1, rounds + 1):
         for run in runs:
             evict(*cold)
+            if writes:
+                touch_free_memory(writes)
             run.once()
             remove(out)
             if not number:
