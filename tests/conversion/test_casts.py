@@ -47,7 +47,7 @@ def test_casts_to_float16_equal_torchs_where_few_values_are_tiny(source):
     if source == "float32":  # the ties of float16 that lie between bfloat16's values
         values = torch.cat([values, (values.view(torch.int32) | 0x6000).view(torch.float32)])
     values = values[values.half().isfinite()]
-    among_ones = torch.ones(len(values), 9, dtype=values.dtype)
+    among_ones = torch.ones(len(values), 40, dtype=values.dtype)
     among_ones[:, 0] = values
     values = among_ones.flatten()
     np.testing.assert_array_equal(converted(values, source, "float16"), bits(values.half()))

@@ -39,7 +39,6 @@ from trtllm_export.storage.places import Place, as_place, contains
 from trtllm_export.storage.versions import Versions
 from trtllm_export.stream.writer import write_weights
 from trtllm_export.targets.nemo import CONFIG_NAME
-from trtllm_export.targets.peft import plan_peft
 from trtllm_export.targets.plan import Plan, WeightFile
 from trtllm_export.targets.planning import plan_export
 
@@ -241,6 +240,8 @@ class Converter:
 
 def _plan(checkpoint: Checkpoint, target: TargetOptions, store: Path) -> Plan:
     if checkpoint.adapter and target.get("format") == "hf":
+        from trtllm_export.targets.peft import plan_peft
+
         return plan_peft(checkpoint, checkpoint.adapter, target)
     plan = plan_export(checkpoint, store=store, **target)
     if checkpoint.missing_tokenizer:

@@ -68,7 +68,7 @@ class BandReader(Reader):
                 self._prepare(part.update)  # now, while the buffers are free
         itemsize, columns = DTYPES[tensor.dtype].size, {part.columns for part in parts}
         band_bytes = BAND_BYTES * min(len(columns), 2)  # if it is cut into columns, each write is still of a good size
-        if any(part.transposed for part in parts):  # it passes through two more buffers
+        if any(part.transposed or part.update for part in parts):  # it passes through more buffers
             band_bytes = BAND_BYTES // 2
         height = max(1, band_bytes // (tensor.matrix_shape[1] * itemsize))
         for strip in tensor.strips:
@@ -266,7 +266,11 @@ def _rendered_by(reader: BandReader, tensor: StoredTensor, parts: list[Part], dt
                 bits, left = reader.render(band, whole, rows, dtype)[0], whole.columns.start
                 bits = _for_reading_by_columns(bits, dtype) if whole.transposed else bits
                 for part in members:
-                    yield part, rows.start - part.rows.start, bits[:, part.columns.start - left : part.columns.stop - left]
+                    yield (
+                        part,
+                        rows.start - part.rows.start,
+                        bits[:, part.columns.start - left : part.columns.stop - left],
+                    )
 
 
 def _side_by_side(parts: list[Part]) -> list[tuple[Part, list[Part]]]:

@@ -12,8 +12,9 @@ from trtllm_export.stream.buffers import buffer
 
 _PLAIN = Arithmetic()
 _LOOKUP_STEP = 1 << 17  # `take` widens its indices to 64 bits; this many still fit the cache
-_CAST_STEP = 1 << 18  # values. With fewer, threads wait on each other's Python; with more, on memory
+_CAST_STEP = 1 << 19  # values. With fewer, threads wait on each other's Python; with more, on memory
 _LEAST_NORMAL_FLOAT16 = 0x38800000  # as a float32's bits
+_GROUP = 8  # values whose flags make one 64-bit word, so that the few that are set are found quickly
 
 
 def largest_magnitude(bits: Array, dtype: str) -> float:
@@ -45,7 +46,7 @@ def _convert(bits: Array, source: str, target: str, arithmetic: Arithmetic, out:
     if (source, target, arithmetic) == ("bfloat16", "float32", _PLAIN):
         out[...] = bits
         out <<= 16
-    elif source != target == "float16" and arithmetic == _PLAIN:
+    elif source != target == "float16" and arithmetic == _PLAIN and bits.size % _GROUP == 0:
         _to_float16(bits, source, out)
     else:
         _convert_any(bits, source, target, arithmetic, out)
@@ -59,11 +60,12 @@ def _convert_any(bits: Array, source: str, target: str, arithmetic: Arithmetic, 
 
 
 def _to_float16(bits: Array, source: str, out: Array) -> None:
-    """Whole-array integer steps, which beat NumPy's cast and a table. Only subnormal results need one of those."""
+    """Whole-array integer steps, which beat NumPy's cast and a table. Groups with a subnormal result need those."""
     width = 8 * bits.itemsize
     magnitudes = np.bitwise_and(bits, (1 << width - 1) - 1, out=buffer("magnitudes", bits.shape, source))
     is_subnormal = magnitudes < _LEAST_NORMAL_FLOAT16 >> 32 - width
-    if np.count_nonzero(is_subnormal) > bits.size // 8:  # as in a pruned model
+    groups = np.flatnonzero(is_subnormal.view(np.uint64) != 0)
+    if len(groups) * _GROUP > bits.size // 4:  # as in a pruned model
         _convert_any(bits, source, "float16", _PLAIN, out)
         return
     signs = buffer("signs", bits.shape, "float16")
@@ -76,10 +78,9 @@ def _to_float16(bits: Array, source: str, out: Array) -> None:
         signs &= 0x8000
     out += -(127 - 15 << 10) % (1 << 16)  # from one exponent bias to the other
     out |= signs
-    places = np.flatnonzero(is_subnormal)
-    subnormals = np.empty(len(places), out.dtype)
-    _convert_any(bits[places], source, "float16", _PLAIN, subnormals)
-    out[places] = subnormals
+    redone = np.empty(len(groups) * _GROUP, out.dtype)
+    _convert_any(bits.reshape(-1, _GROUP).take(groups, 0).reshape(-1), source, "float16", _PLAIN, redone)
+    out.view(f"V{2 * _GROUP}")[groups] = redone.view(f"V{2 * _GROUP}")
 
 
 def look_up(table: Array, bits: Array, out: Array | None = None) -> Array:
