@@ -19,7 +19,6 @@ MODELS = {
     "1b": LLAMA_1B,
     "3b": replace(LLAMA_1B, layers=28, hidden=3072, heads=24, head_size=128),
     "8b": replace(LLAMA_1B, layers=32, hidden=4096, head_size=128, ffn=14336),
-    "160-layers": replace(LLAMA_1B, layers=160),
     "64-layers": replace(LLAMA_1B, layers=64),
     "small": Model(layers=14, hidden=1792, heads=28, kv_heads=4, head_size=64, ffn=6400, vocab=100_000),
     "large": Model(layers=10, hidden=3584, heads=28, kv_heads=4, head_size=128, ffn=11008, vocab=72_000),

@@ -66,11 +66,12 @@ class Suites:
     def copying(self, path):
         return ["cp", "-r", "--reflink=never", path, self.out]
 
-    def beside_cp(self, source, *flags, others=(), cold=False):
+    def beside_cp(self, source, *flags, others=(), cold=False, rounds=None):
         """Ours, `cp -r` of the same output, and any others."""
         with self.exported(source, "--no-tokenizer", *flags) as kept:
             commands = self.converting(source, *flags), self.copying(kept), *others
-            return self.race(*commands, cold=[source, kept]) if cold else self.race(*commands, writes=size_of(kept))
+            state = {"cold": [source, kept]} if cold else {"writes": size_of(kept)}
+            return self.race(*commands, rounds=rounds, warm_up=False, **state)  # making `kept` was that
 
     def convert(self):
         """Each --source at each --tp and --dtype, beside cp and the --peer."""
@@ -123,8 +124,8 @@ class Suites:
         """The modes that calibrate, on a trained model and at 3 GB, beside the --quantize-peer."""
         row = table("quantize", "Model", "Mode", "Ours", "Peak", "Peer", "Peer's peak", "Ours / peer")
 
-        def measure(name, source, group, rounds):
-            for mode in ("fp8", "nvfp4", "int4"):
+        def measure(name, source, modes, group, rounds):
+            for mode in modes:
                 ours = [*TOOL, "convert", source, "-o", self.out, "--format", "hf", "--quantize", mode]
                 words = shlex.split(self.options.quantize_peer or "")
                 peer = [[*words, source, self.out, mode, "--group", group]] if words else []
@@ -132,27 +133,25 @@ class Suites:
                 row(name, mode, *cost(run), *([*cost(peers[0]), ratio(run, peers[0])] if peers else ["", "", ""]))
 
         with self.exported(TRAINED, "--format", "hf") as source:
-            measure(TRAINED, source, group=64, rounds=None)  # 128 does not divide it
+            measure(TRAINED, source, ("fp8", "nvfp4", "int4"), group=64, rounds=None)  # 128 does not divide it
         with self.made("1b") as archive, self.exported(archive, "--format", "hf", "--tokenizer", TRAINED) as source:
-            measure("1b", source, group=128, rounds=1)
+            measure("1b", source, ("fp8", "int4"), group=128, rounds=1)
 
     def families(self):
         """A hybrid, 256 experts with latent attention, and GPT-OSS, at 3 GB; and verify on one layer of 6 GB."""
         row = table("families", "Case", "Ours", "Peak", "cp", "Ours / cp")
         for name in ("hybrid", "latent", "latent-expert-tp2", "gpt-oss", "gpt-oss-2048", "wide-experts"):
             with self.made(name) as source:
-                row(name, *against(*self.beside_cp(source, "--format", "hf")))
+                row(name, *against(*self.beside_cp(source, "--format", "hf", rounds=3 * self.options.rounds)))
         with self.made("one-wide-layer") as source, self.exported(source, "--no-tokenizer", "--format", "hf") as kept:
             (run,) = self.race([*TOOL, "verify", kept, "--against", source], warm_up=False)
             row("verify, one layer of 256 experts", *cost(run), "", "")
 
     def scale(self):
-        """A cold cache, and ten times the layers."""
-        row = table("scale", "Case", "Size", "Ours", "Peak", "cp", "Ours / cp")
-        for name in ("1b", "8b", "160-layers"):
-            with self.made(name) as source:
-                size = f"{source.stat().st_size / 1e9:.1f} GB"
-                row(f"{name}, cold", size, *against(*self.beside_cp(source, "--tp", 2, cold=True)))
+        """16 GB, from a cold cache."""
+        row = table("scale", "Case", "Ours", "Peak", "cp", "Ours / cp")
+        with self.made("8b") as source:
+            row("8b, cold", *against(*self.beside_cp(source, "--tp", 2, cold=True)))
 
     def planning(self):
         """inspect and --dry-run, and a large tokenizer."""

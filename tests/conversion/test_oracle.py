@@ -117,7 +117,7 @@ def assert_matches_oracle(source, model, tensors, split, dtype, block_bytes):
     out = source.parent / "out"
     with (
         mock.patch("trtllm_export.stream.bands.BAND_BYTES", block_bytes),
-        mock.patch("trtllm_export.stream.jobs.JOB_BYTES", 3 * block_bytes),
+        mock.patch("trtllm_export.stream.dividing.JOB_BYTES", 3 * block_bytes),
         mock.patch("trtllm_export.storage.reading._LONGEST_SPAN", block_bytes),
     ):
         export(source, out, dtype=dtype, **split)

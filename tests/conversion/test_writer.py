@@ -8,7 +8,8 @@ import pytest
 from tests.conversion.helpers import contents, export, make
 from tests.zoo import save_random_model
 from trtllm_export.storage.reading import Reader
-from trtllm_export.stream.jobs import Assembly, divide, in_batches
+from trtllm_export.stream.dividing import divide, in_batches
+from trtllm_export.stream.jobs import Assembly
 from trtllm_export.stream.nemo_archive import write_nemo
 from trtllm_export.stream.sinks import Sink
 
@@ -31,7 +32,7 @@ def test_sixteen_threads_with_tiny_jobs_write_what_two_do(options, gpt2, tmp_pat
     cores(2)
     export(gpt2, tmp_path / "two/out", **options)
     cores(16)
-    for name, size in {"jobs.JOB_BYTES": 3000, "jobs.ASSEMBLY_BYTES": 50_000, "bands.BAND_BYTES": 700}.items():
+    for name, size in {"dividing.JOB_BYTES": 3000, "dividing.ASSEMBLY_BYTES": 50_000, "bands.BAND_BYTES": 700}.items():
         monkeypatch.setattr(f"trtllm_export.stream.{name}", size)
     export(gpt2, tmp_path / "sixteen/out", **options)
     assert contents(tmp_path / "sixteen") == contents(tmp_path / "two")
@@ -39,7 +40,7 @@ def test_sixteen_threads_with_tiny_jobs_write_what_two_do(options, gpt2, tmp_pat
 
 def test_many_threads_work_in_several_shards_at_once(tmp_path, monkeypatch, cores):
     monkeypatch.setattr("trtllm_export.targets.hf.SHARD_BYTES", 3000)
-    monkeypatch.setattr("trtllm_export.stream.jobs.JOB_BYTES", 100)
+    monkeypatch.setattr("trtllm_export.stream.dividing.JOB_BYTES", 100)
     files = export(make(tmp_path / "source"), tmp_path / "out", format="hf", dry_run=True).files
 
     def shards_of_the_first_four():
@@ -62,7 +63,7 @@ def test_an_expert_too_large_to_transpose_at_once_is_cut(tmp_path, monkeypatch, 
     save_random_model("gpt_oss", tmp_path / "original", tokenizer=None)
     source = export(tmp_path / "original", tmp_path / "whole", format="hf")
     cores(16)
-    monkeypatch.setattr("trtllm_export.stream.jobs.ASSEMBLY_BYTES", 16 * 3000)
+    monkeypatch.setattr("trtllm_export.stream.dividing.ASSEMBLY_BYTES", 16 * 3000)
     conversion = export(tmp_path / "original", tmp_path / "cut", format="hf")
     assert max(job.size for job in divide(conversion.files) if isinstance(job, Assembly)) <= 3000
     assert contents(conversion.out) == contents(source.out)

@@ -172,7 +172,7 @@ def test_rounding_without_a_text_imports_no_torch(original, tmp_path, mode):
 @pytest.mark.parametrize(("mode", "options"), [("fp8-block", {"format": "hf"}), ("int4", {"tp": 2, "method": "round"})])
 def test_the_bytes_do_not_depend_on_how_the_work_is_cut(original, exported, tmp_path, monkeypatch, mode, options):
     expected = config_of(exported(DENSE, mode, **options), "export.json")["files"]
-    monkeypatch.setattr("trtllm_export.stream.jobs.JOB_BYTES", 256 * 37)
+    monkeypatch.setattr("trtllm_export.stream.dividing.JOB_BYTES", 256 * 37)
     monkeypatch.setattr("trtllm_export.stream.bands.BAND_BYTES", 5000)
     out = convert(original(DENSE), tmp_path / "out", quantize=mode, **options).out
     assert config_of(out, "export.json")["files"] == expected

@@ -35,7 +35,7 @@ def written_and_read_back(table, source, folder):
 @pytest.fixture(params=[None, 1000], ids=["whole", "in bands"], autouse=True)
 def bands(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr("trtllm_export.stream.jobs.ASSEMBLY_BYTES", request.param)
+        monkeypatch.setattr("trtllm_export.stream.dividing.ASSEMBLY_BYTES", request.param)
 
 
 JOINS = {

@@ -266,11 +266,8 @@ def _rendered_by(reader: BandReader, tensor: StoredTensor, parts: list[Part], dt
                 bits, left = reader.render(band, whole, rows, dtype)[0], whole.columns.start
                 bits = _for_reading_by_columns(bits, dtype) if whole.transposed else bits
                 for part in members:
-                    yield (
-                        part,
-                        rows.start - part.rows.start,
-                        bits[:, part.columns.start - left : part.columns.stop - left],
-                    )
+                    own = bits[:, part.columns.start - left : part.columns.stop - left]
+                    yield part, rows.start - part.rows.start, own
 
 
 def _side_by_side(parts: list[Part]) -> list[tuple[Part, list[Part]]]:

@@ -7,7 +7,7 @@ from isal.isal_zlib import crc32_combine
 from trtllm_export.storage.checksums import file_crc
 from trtllm_export.storage.files import File
 from trtllm_export.storage.versions import watch
-from trtllm_export.stream.jobs import JOB_BYTES
+from trtllm_export.stream.dividing import JOB_BYTES
 from trtllm_export.stream.sinks import Sink
 from trtllm_export.stream.threads import in_order
 from trtllm_export.stream.writer import stream_weights

@@ -20,7 +20,8 @@ from trtllm_export.storage.checksums import Span, verify_storage
 from trtllm_export.storage.prefetching import WantedRows, prefetched_rows, wanted_rows
 from trtllm_export.storage.reading import Array
 from trtllm_export.storage.tensors import SMALL_CHUNK, Storage
-from trtllm_export.stream.jobs import Placed, Scatter, divide_tensors, run_jobs
+from trtllm_export.stream.dividing import Placed, divide_tensors
+from trtllm_export.stream.jobs import Scatter, run_jobs
 from trtllm_export.stream.sinks import Sink
 from trtllm_export.targets.plan import PlannedTensor, WeightFile, stored_parts
 

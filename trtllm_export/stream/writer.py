@@ -14,7 +14,8 @@ from trtllm_export.storage.checksums import Span, add_span, merged_spans, sparse
 from trtllm_export.storage.tensors import Locator, Storage
 from trtllm_export.stream import windows
 from trtllm_export.stream.disk import DiskSink
-from trtllm_export.stream.jobs import Job, Outcome, Scatter, divide, in_batches, run_jobs
+from trtllm_export.stream.dividing import divide, in_batches
+from trtllm_export.stream.jobs import Job, Outcome, Scatter, run_jobs
 from trtllm_export.stream.sinks import Sink
 from trtllm_export.stream.threads import in_order
 from trtllm_export.targets.plan import WeightFile
