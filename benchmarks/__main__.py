@@ -16,16 +16,15 @@ def main():
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description=__doc__, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suites", nargs="*", default=["convert"], metavar="SUITE", help="convert by default; or all")
+    parser.add_argument("suites", nargs="*", default=["convert"], metavar="SUITE", help="convert by default")
     parser.add_argument("--source", nargs="+", type=Path, default=[], help="by default, a 3 GB archive is made")
-    parser.add_argument("--tp", nargs="+", type=int, default=[2, 8])
+    parser.add_argument("--tp", nargs="+", type=int, default=[2])
     parser.add_argument("--dtype", nargs="+", default=["bfloat16", "float16"])
     parser.add_argument("--peer", help="a command that takes SOURCE OUT --tp N --dtype NAME")
     parser.add_argument("--quantize-peer", help="a command that takes FOLDER OUT MODE --group N")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", type=Path, default=ROOT / "out", help="a folder on the disk to measure")
     options = parser.parse_args()
-    options.suites = NAMES if options.suites == ["all"] else options.suites
     if unknown := set(options.suites) - set(NAMES):
         parser.error(f"there is no suite {unknown.pop()}")
     options.sample = ROOT / "tests/samples/llama2/nemo1.nemo"

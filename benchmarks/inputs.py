@@ -17,11 +17,10 @@ from benchmarks.synthetic import Model
 LLAMA_1B = Model(layers=16, hidden=2048, heads=32, kv_heads=8, head_size=64, ffn=8192, vocab=128256)
 MODELS = {
     "1b": LLAMA_1B,
-    "3b": replace(LLAMA_1B, layers=28, hidden=3072, heads=24, head_size=128),
     "8b": replace(LLAMA_1B, layers=32, hidden=4096, head_size=128, ffn=14336),
     "64-layers": replace(LLAMA_1B, layers=64),
-    "small": Model(layers=14, hidden=1792, heads=28, kv_heads=4, head_size=64, ffn=6400, vocab=100_000),
-    "large": Model(layers=10, hidden=3584, heads=28, kv_heads=4, head_size=128, ffn=11008, vocab=72_000),
+    "small": Model(layers=16, hidden=2304, heads=36, kv_heads=4, head_size=64, ffn=8064, vocab=72_000),
+    "large": Model(layers=12, hidden=3584, heads=28, kv_heads=4, head_size=128, ffn=11008, vocab=72_000),
     "wide-vocabulary": Model(vocab=250_000),
 }
 INDEXES = {  # the model, and the TP at which it was saved
@@ -49,7 +48,7 @@ def in_form(model, form):
         return replace(model, layers=model.layers // 2, vocab=model.vocab // 2, dtype=torch.float32)
     if form == "gpt":
         changes = {"kv_heads": model.heads, "ffn": 4 * model.hidden, "bias": True, "tied": True, "vocab": 50304}
-        return Gpt(**asdict(model) | changes | {"layers": model.layers * 3 // 2})
+        return Gpt(**asdict(model) | changes | {"layers": model.layers * 5 // 4})
     if form == "moe":
         return replace(model, ffn=model.ffn // 16, experts=16)
     return model

@@ -93,7 +93,7 @@ class Suites:
                 measure(source)
 
     def paths(self):
-        """Every form of source to every format, and the casts and merges, at 2 GB and 4 GB."""
+        """Every form of source to every format, and the casts and merges, at 3 GB and 5 GB."""
         for size in ("small", "large"):
             row = table(f"paths, {size}: time over cp's, and peak", "Source", *TARGETS)
             for name, (form, flags) in SOURCES.items():
@@ -133,7 +133,7 @@ class Suites:
                 row(name, mode, *cost(run), *([*cost(peers[0]), ratio(run, peers[0])] if peers else ["", "", ""]))
 
         with self.exported(TRAINED, "--format", "hf") as source:
-            measure(TRAINED, source, ("fp8", "nvfp4", "int4"), group=64, rounds=None)  # 128 does not divide it
+            measure(TRAINED, source, ("fp8", "nvfp4", "int4"), group=64, rounds=2)  # 128 does not divide it
         with self.made("1b") as archive, self.exported(archive, "--format", "hf", "--tokenizer", TRAINED) as source:
             measure("1b", source, ("fp8", "int4"), group=128, rounds=1)
 
@@ -142,9 +142,9 @@ class Suites:
         row = table("families", "Case", "Ours", "Peak", "cp", "Ours / cp")
         for name in ("hybrid", "latent", "latent-expert-tp2", "gpt-oss", "gpt-oss-2048", "wide-experts"):
             with self.made(name) as source:
-                row(name, *against(*self.beside_cp(source, "--format", "hf", rounds=3 * self.options.rounds)))
+                row(name, *against(*self.beside_cp(source, "--format", "hf", rounds=2 * self.options.rounds + 1)))
         with self.made("one-wide-layer") as source, self.exported(source, "--no-tokenizer", "--format", "hf") as kept:
-            (run,) = self.race([*TOOL, "verify", kept, "--against", source], warm_up=False)
+            (run,) = self.race([*TOOL, "verify", kept, "--against", source], rounds=2, warm_up=False)
             row("verify, one layer of 256 experts", *cost(run), "", "")
 
     def scale(self):
@@ -180,7 +180,7 @@ class Suites:
         row = table("verify", "Case", "Time", "Peak")
         for name, flags in (("1b", ["--tp", 2]), ("1b", ["--format", "hf"]), ("64-layers", ["--tp", 2])):
             with self.made(name) as source, self.exported(source, "--no-tokenizer", *flags) as kept:
-                (run,) = self.race([*TOOL, "verify", kept, "--against", source], warm_up=False)
+                (run,) = self.race([*TOOL, "verify", kept, "--against", source], rounds=2, warm_up=False)
                 row(f"{name}, {' '.join(map(str, flags))}", *cost(run))
 
     def generate(self):

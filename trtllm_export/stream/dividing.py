@@ -90,9 +90,8 @@ def _pieces(placed: Placed, most_bytes: int) -> Iterator[Piece]:
     for whole in cut(range(view.height), height):
         count = -(-len(whole) // max(1, most_bytes // row_bytes))
         for rows in cut(whole, -(-len(whole) // count)):
-            yield Piece(
-                placed.file, placed.offset + rows.start * row_bytes, view.take_rows(rows), len(rows) * row_bytes
-            )
+            offset = placed.offset + rows.start * row_bytes
+            yield Piece(placed.file, offset, view.take_rows(rows), len(rows) * row_bytes)
 
 
 def _assemblies(pieces: list[Piece], dtype: str, most_bytes: int) -> Iterator[Assembly]:
