@@ -2,11 +2,15 @@
 
 import io
 import tarfile
+from itertools import cycle
 
 import pytest
+import torch
 
+from benchmarks.synthetic import Model
 from tests.conversion.helpers import contents, export, make
 from tests.zoo import save_random_model
+from trtllm_export import ExportError
 from trtllm_export.storage.reading import Reader
 from trtllm_export.stream.dividing import divide, in_batches
 from trtllm_export.stream.jobs import Assembly
@@ -67,6 +71,31 @@ def test_an_expert_too_large_to_transpose_at_once_is_cut(tmp_path, monkeypatch, 
     conversion = export(tmp_path / "original", tmp_path / "cut", format="hf")
     assert max(job.size for job in divide(conversion.files) if isinstance(job, Assembly)) <= 3000
     assert contents(conversion.out) == contents(source.out)
+
+
+ALIKE_CHUNKS = Model(layers=6, hidden=64, heads=4, kv_heads=4, head_size=16, ffn=64)  # too large to be read as framing
+
+
+def test_chunks_of_one_length_may_lie_in_different_orders(tmp_path):
+    turns = cycle([False, False, True])
+
+    def store(chunk):
+        return chunk.mT.contiguous().mT if chunk.ndim == 3 and next(turns) else chunk.clone()
+
+    plain = export(make(tmp_path / "plain", ALIKE_CHUNKS), tmp_path / "a").out
+    mixed = export(make(tmp_path / "mixed", ALIKE_CHUNKS, store=store), tmp_path / "b").out
+    assert contents(mixed, ["export.json"]) == contents(plain, ["export.json"])
+
+
+def test_a_flipped_bit_is_found_in_a_chunk_that_is_like_an_earlier_one(tmp_path):
+    tensors = ALIKE_CHUNKS.random_tensors()
+    file = make(tmp_path / "source", ALIKE_CHUNKS, tensors) / "model_weights/__0_0.distcp"
+    data = bytearray(file.read_bytes())
+    last = tensors["model.decoder.layers.mlp.linear_fc2.weight"][-1]
+    data[data.index(last.view(torch.uint8).numpy().tobytes()) + 4000] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(ExportError, match=r"CRC-32 of .*linear_fc2"):
+        export(tmp_path / "source", tmp_path / "out")
 
 
 class Stream(Sink):

@@ -60,9 +60,8 @@ class Framing(NamedTuple):
 
     def locate(self, file: File, offset: int) -> Placement | None:
         """Of the zip at `offset`, if it is one of these."""
-        return self._placement(
-            file, offset, *_read_ends(file.part(offset, len(self.head) + self.size + self.tail_size))
-        )
+        head, tail = _read_ends(file.part(offset, len(self.head) + self.size + self.tail_size))
+        return self._placement(file, offset, head, tail)
 
     def read(self, file: File, offset: int, handle: Handle, out: memoryview) -> Placement | None:
         """Like `locate`, but the same system call fills `out` with the whole storage."""

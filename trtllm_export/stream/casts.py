@@ -46,7 +46,7 @@ def _convert(bits: Array, source: str, target: str, arithmetic: Arithmetic, out:
     if (source, target, arithmetic) == ("bfloat16", "float32", _PLAIN):
         out[...] = bits
         out <<= 16
-    elif source != target == "float16" and arithmetic == _PLAIN and bits.size % _GROUP == 0:
+    elif source != "float16" and (target, arithmetic) == ("float16", _PLAIN) and bits.size % _GROUP == 0:
         _to_float16(bits, source, out)
     else:
         _convert_any(bits, source, target, arithmetic, out)
@@ -62,8 +62,8 @@ def _convert_any(bits: Array, source: str, target: str, arithmetic: Arithmetic, 
 def _to_float16(bits: Array, source: str, out: Array) -> None:
     """Whole-array integer steps, which beat NumPy's cast and a table. Groups with a subnormal result need those."""
     width = 8 * bits.itemsize
-    magnitudes = np.bitwise_and(bits, (1 << width - 1) - 1, out=buffer("magnitudes", bits.shape, source))
-    is_subnormal = magnitudes < _LEAST_NORMAL_FLOAT16 >> 32 - width
+    magnitudes = np.bitwise_and(bits, (1 << (width - 1)) - 1, out=buffer("magnitudes", bits.shape, source))
+    is_subnormal = magnitudes < (_LEAST_NORMAL_FLOAT16 >> (32 - width))
     groups = np.flatnonzero(is_subnormal.view(np.uint64) != 0)
     if len(groups) * _GROUP > bits.size // 4:  # as in a pruned model
         _convert_any(bits, source, "float16", _PLAIN, out)
@@ -76,7 +76,7 @@ def _to_float16(bits: Array, source: str, out: Array) -> None:
         out[...] = _drop_bits(magnitudes, 13)
         signs[...] = np.right_shift(bits, 16, out=magnitudes)
         signs &= 0x8000
-    out += -(127 - 15 << 10) % (1 << 16)  # from one exponent bias to the other
+    out -= ((127 - 15) << 10) & 0xFFFF  # from float32's exponent bias to float16's, in the 16 bits that are kept
     out |= signs
     redone = np.empty(len(groups) * _GROUP, out.dtype)
     _convert_any(bits.reshape(-1, _GROUP).take(groups, 0).reshape(-1), source, "float16", _PLAIN, redone)
