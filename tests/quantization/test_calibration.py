@@ -190,3 +190,8 @@ def test_rank_jobs_share_one_calibration(original, exported, text, tmp_path, qua
         convert(original(DENSE), tmp_path / "out", ranks=[0], **options)
     convert(original(DENSE), tmp_path / "out", ranks=[0], calibration=text, **options)
     assert quantised_layers == [0, 1] and contents(tmp_path / "out") == contents(expected)
+
+
+def test_an_fp8_cache_is_calibrated_where_attention_asks_the_cache_for_its_length(original, exported):
+    out = exported("llama4", "fp8", format="hf", kv_cache="fp8")
+    assert verify(out, original("llama4"), tokens=32, max_kl=9).passed

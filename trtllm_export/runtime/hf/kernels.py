@@ -123,6 +123,9 @@ class _WatchedCache:
         pair = self.rounded(keys), self.rounded(values)
         return pair if self.cache is None else self.cache.update(*pair, *args, **kwargs)
 
+    def get_seq_length(self, *args: Any) -> Any:
+        return 0 if self.cache is None else self.cache.get_seq_length(*args)
+
 
 def round_cache(block: nn.Module, probe: Probe, rounding: Rounding, keep: bool) -> RemovableHandle:
     """Has the probe see the keys and values that a block of a layer caches, if it caches any."""
