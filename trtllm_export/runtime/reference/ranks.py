@@ -64,8 +64,7 @@ class Stage:
     ranks: list[Tensors]
     device: torch.device
     dtype: torch.dtype
-    prefix: str = ""  # of every name in the files
-    module_prefix: str = ""  # the same, counting layers across stages, as exclude_modules does
+    prefix: str = ""  # of every name in the files, and in exclude_modules
     deferred: bool = False  # parameters stay on disk, and are read each time that they are used
 
     def pieces(self, name: str, *shape: int) -> list[LazyTensor]:
@@ -103,7 +102,7 @@ class Stage:
 
     def linears(self, name: str, *shape: int, bias: bool = False, fused_with: str | None = None) -> list[Linear]:
         """Each rank's share. The build gives `name` and `fused_with` the larger of their FP8 scales."""
-        algorithm = self.graph.quantization.of(self.module_prefix + name).quant_algo
+        algorithm = self.graph.quantization.of(self.prefix + name).quant_algo
         names = [f"{self.prefix}{module}.weight" for module in (name, fused_with) if module]
         shares = []
         for rank in self.ranks:

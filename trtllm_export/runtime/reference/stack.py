@@ -96,8 +96,8 @@ class ReferenceStack:
     def _load_layer(self, index: int) -> ReferenceLayer:
         number, local = self.graph.place(index)
         whole = self.stages[number]
-        prefix, module_prefix = (f"transformer.layers.{layer}." for layer in (local, index))
-        stage = replace(whole, prefix=prefix, module_prefix=module_prefix)
+        prefix = f"transformer.layers.{local}."
+        stage = replace(whole, prefix=prefix)
         tables = None
         if self.spec.positions == "relative":
             name = f"{prefix}{attention_name(stage)}.rel_attn_table" if self.graph.table_per_layer else "rel_attn_table"
