@@ -67,9 +67,9 @@ class Handle(ABC):
     def read_into(self, offset: int, buffer: memoryview, horizon: int) -> bool:
         """Whether it filled `buffer`. It may read ahead as far as `horizon`."""
 
-    @abstractmethod
     def read_header(self, offset: int, size: int) -> bytes:
         """A `read` for hopping from one header of an archive to the next."""
+        return self.read(offset, size)
 
     def read_scattered(self, offset: int, buffers: Sequence[bytearray | memoryview]) -> int:
         """How many bytes one step put into the buffers, each in turn. It may be none."""
@@ -141,9 +141,6 @@ class _Descriptor(Handle):
         except OSError as error:
             raise named(error, self.blob.origin) from None
         return not buffer
-
-    def read_header(self, offset: int, size: int) -> bytes:
-        return self.read(offset, size)
 
     def read_scattered(self, offset: int, buffers: Sequence[bytearray | memoryview]) -> int:
         try:

@@ -1,6 +1,5 @@
 """A plan's tensors in memory instead of in files."""
 
-from trtllm_export.base.dtypes import numpy_dtype
 from trtllm_export.model.views import View
 from trtllm_export.storage.reading import Array
 from trtllm_export.stream.bands import BandReader, assemble
@@ -14,10 +13,6 @@ def read_planned_bits(tensor: PlannedTensor, rows: range | None = None) -> Array
     each = tensor.content.height // tensor.shape[0]  # stacked experts have many rows each
     view = tensor.content.take_rows(range(rows.start * each, rows.stop * each))
     return assemble(view, tensor.dtype).reshape(len(rows), *tensor.shape[1:])
-
-
-def read_planned(tensor: PlannedTensor, rows: range | None = None) -> Array:
-    return read_planned_bits(tensor, rows).view(numpy_dtype(tensor.dtype))
 
 
 def largest_in(view: View) -> float:
